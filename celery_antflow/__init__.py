@@ -1,0 +1,1 @@
+"""Concurrency control for Celery."""
