@@ -1,0 +1,15 @@
+-- Corrects a rate's bucket, or holds everyone back, those who already wait too.
+-- in:  need, and either amount with a unique id, or backoff (ms)
+-- out: {}
+--! include core
+
+Store.write_even_if_full()
+local limit = Limit.of(input.need)
+if input.backoff then
+  limit.resume_at = math.max(limit.resume_at or 0, math.ceil(now + input.backoff))
+elseif command('SET', PREFIX .. 'tombstone:' .. input.id, 1, 'NX', 'EX', 120) then
+  Limit.charge(limit, input.amount)
+end
+Line.unsettle(limit)
+Store.finish()
+return '{}'

@@ -1,0 +1,27 @@
+-- Renews a lease, reaps lapsed ones and runs the timers.
+-- in:  lease, interval (ms between beats), open (the lease's record, until it is known to exist),
+--      audit ({upto, known}: after an error, the holds that the process still wants)
+-- out: {due} or {lost}
+--! include core
+
+Store.write_even_if_full()
+local lease = Lease.find(input.lease) or input.open and Lease.open(input.open)
+if not lease then return encode({lost = true}) end
+Lease.renew(lease)
+Lease.reap_lapsed(input.interval)
+
+if input.audit then
+  for _, id in ipairs(Lease.call_ids(lease)) do
+    local call = Call.find(id)
+    if call and call.hold <= input.audit.upto and not input.audit.known[id] then Call.remove(call) end
+  end
+end
+
+Timer.run_due()
+if lease.routes then
+  -- A wake-up may have gone to a worker that was busy or frozen.
+  if Ready.has_any(lease) then Ready.pass_on(lease) end
+  local ending = command('ZRANGE', PREFIX .. 'endings', 0, 0)[1]
+  if ending then Lease.wake_any(Call.find(ending).route) end
+end
+return encode({due = Store.finish(lease)})

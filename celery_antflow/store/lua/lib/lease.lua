@@ -1,0 +1,170 @@
+-- A lease stands for one process: all that it holds comes back when it lapses.
+
+local LEASES = PREFIX .. 'leases'
+local leases, changed_leases, woken, staffed = {}, {}, {}, {}
+
+local function lease_key(id) return PREFIX .. 'lease:' .. id end
+
+function Lease.find(id)
+  local lease = leases[id]
+  if lease == nil then
+    local stored = command('GET', lease_key(id))
+    lease = stored and decode(stored) or false
+    leases[id] = lease
+  end
+  return lease or nil
+end
+
+function Lease.touch(lease) changed_leases[lease.id] = lease end
+
+function Lease.renew(lease) command('ZADD', LEASES, now + lease.ttl, lease.id) end
+
+-- `lease` has id, ttl (ms), node, and for a pool process `child`, the name its worker knows.
+function Lease.open(lease)
+  leases[lease.id] = lease
+  Lease.touch(lease)
+  Lease.renew(lease)
+  if lease.child then command('HSET', PREFIX .. 'children', lease.child, lease.id) end
+  return lease
+end
+
+function Lease.own(lease, call)
+  call.lease = lease.id
+  command('SADD', lease_key(lease.id) .. ':calls', call.id)
+  Call.touch(call)
+end
+
+function Lease.disown(call)
+  if call.lease then command('SREM', lease_key(call.lease) .. ':calls', call.id) end
+  call.lease = nil
+end
+
+function Lease.call_ids(lease) return command('SMEMBERS', lease_key(lease.id) .. ':calls') end
+
+function Lease.tell(lease_id, news) command('RPUSH', PREFIX .. 'inbox:' .. lease_id, encode(news)) end
+
+function Lease.wake(lease) woken[lease.id] = true end
+
+-- The caller reads the outcome in its reply, so it needs no news of it.
+function Lease.forget_wake(lease) woken[lease.id] = nil end
+
+-- '' is the route of every worker.
+function Lease.wake_any(route)
+  local id = command('SRANDMEMBER', PREFIX .. 'workers:' .. (Lease.is_staffed(route) and route or ''))
+  if id then woken[id] = true end
+end
+
+-- Tells a lease that a call with a seat there has started, or was dropped.
+function Lease.hand(lease, call)
+  if not call.hold then
+    lease.handed = lease.handed or {}
+    table.insert(lease.handed, call.id)
+    Lease.touch(lease)
+    return Lease.wake(lease)
+  end
+  local grant = Call.grant(call)
+  if call.id ~= Lease.asking then Lease.tell(lease.id, {grant = grant}) end
+  -- Rates alone leave nothing to release.
+  if not call.fate and not next(grant.slots) then Call.remove(call) end
+end
+
+function Lease.take_handed(lease)
+  local handed = {}
+  for _, id in ipairs(lease.handed or {}) do
+    local call = Call.find(id)
+    if call and call.seat == lease.id and call.state == 'running' then
+      Urgent.unseat(call)
+      Call.touch(call)
+      handed[#handed + 1] = call
+    end
+  end
+  if lease.handed then Lease.touch(lease) end
+  lease.handed = nil
+  return handed
+end
+
+function Lease.is_staffed(route)
+  if staffed[route] == nil then
+    staffed[route] = command('EXISTS', PREFIX .. 'workers:' .. route) == 1
+  end
+  return staffed[route]
+end
+
+-- A listener believes that nothing is ready for it. Any other worker claims when it has room.
+function Lease.listen(lease, is_listening)
+  if (lease.listening or false) == is_listening then return end
+  lease.listening = is_listening or nil
+  Lease.touch(lease)
+  for _, route in ipairs(is_listening and lease.routes or {}) do
+    command('ZADD', PREFIX .. 'listeners:' .. route, now, lease.id)
+  end
+end
+
+function Lease.set_routes(lease, routes)
+  local is_kept, dropped = {}, {}
+  Ready.pass_on(lease)
+  for _, route in ipairs(routes) do
+    is_kept[route], staffed[route] = true, true
+    command('SADD', PREFIX .. 'workers:' .. route, lease.id)
+  end
+  for _, route in ipairs(lease.routes or {}) do
+    if not is_kept[route] then
+      command('SREM', PREFIX .. 'workers:' .. route, lease.id)
+      command('ZREM', PREFIX .. 'listeners:' .. route, lease.id)
+      staffed[route], dropped[#dropped + 1] = nil, route
+    end
+  end
+  command(#routes > 0 and 'SADD' or 'SREM', PREFIX .. 'workers:', lease.id)
+  lease.routes, lease.listening = #routes > 0 and routes or nil, nil
+  Lease.touch(lease)
+  for _, route in ipairs(dropped) do Stall.sweep(PREFIX .. 'ready:' .. route, 0) end
+end
+
+function Lease.reap(id)
+  while true do
+    local call_id = command('SRANDMEMBER', lease_key(id) .. ':calls')
+    if not call_id then return end
+    if not Store.spend() then return Timer.resume('reap', id) end
+    Call.orphan(Call.find(call_id))
+  end
+end
+
+function Lease.close(lease)
+  if lease.routes then Lease.set_routes(lease, {}) end
+  local key = lease_key(lease.id)
+  command('DEL', key, key .. ':reply', PREFIX .. 'inbox:' .. lease.id)
+  command('ZREM', LEASES, lease.id)
+  if lease.child and command('HGET', PREFIX .. 'children', lease.child) == lease.id then
+    command('HDEL', PREFIX .. 'children', lease.child)
+  end
+  leases[lease.id] = false
+  Timer.resign(lease)
+  Lease.reap(lease.id)
+end
+
+-- After a silence from everyone, the store was probably away, so peers get time to renew.
+function Lease.reap_lapsed(beat_interval)
+  if meta.beat_at and now - meta.beat_at > 2.5 * beat_interval then meta.back_at = math.floor(now) end
+  meta.beat_at = math.floor(now)
+  for _, id in ipairs(command('ZRANGEBYSCORE', LEASES, 0, now, 'LIMIT', 0, 8)) do
+    local lease = Lease.find(id)
+    if now >= (meta.back_at or 0) + lease.ttl / 2 then
+      Stats.count('lost_leases')
+      Lease.close(lease)
+    end
+  end
+end
+
+function Lease.any_id()
+  return command('ZRANGE', LEASES, -1, -1)[1]
+end
+
+function Lease.save_all()
+  for id, lease in pairs(changed_leases) do
+    if leases[id] then command('SET', lease_key(id), encode(lease)) end
+  end
+  for id in pairs(woken) do
+    if leases[id] ~= false then Lease.tell(id, {wake = true}) end
+  end
+  changed_leases, woken = {}, {}
+end

@@ -1,0 +1,123 @@
+-- The life of one need of a call. `need.held` is nil, then 'granted', then 'active' once the call
+-- starts, and 'spent' when a rate has been charged or a place has been left for the next.
+--
+-- Nobody is ever robbed of a grant. A running block that needs a permit from a call that has not
+-- started just takes one more, and that call finds the limit full when it tries to start.
+
+function Permits.grant(call, need)
+  local limit = Limit.of(need)
+  need.held = 'granted'
+  add(limit, 'holders', 1)
+  add(limit, 'used', need.cost)
+  if call.urgent then add(limit, 'borrowed', need.cost) end
+  if call.resumed and limit.per then add(limit, 'resumed', need.cost) end
+  command('SADD', PREFIX .. 'holders:' .. need.id, call.id)
+  Limit.touch(limit)
+  Call.touch(call)
+  if need.keep then
+    -- A stage's place is the item's from now on, and the one before it is given up.
+    Permits.activate(call, need)
+    for _, earlier in ipairs(call.needs) do
+      if earlier.until_held == need.id and earlier.held == 'active' then
+        Permits.release(call, earlier)
+        earlier.held = 'spent'
+      end
+    end
+    Item.on_place(call, need)
+  end
+end
+
+local function take_slot(limit)
+  if limit.spare_slots then
+    add(limit, 'spare_slots', -1)
+    return tonumber(command('ZPOPMIN', PREFIX .. 'slots:' .. limit.id)[1])
+  end
+  add(limit, 'next_slot', 1)
+  return limit.next_slot - 1
+end
+
+local function return_slot(limit, slot)
+  if slot + 1 == limit.next_slot then return add(limit, 'next_slot', -1) end
+  add(limit, 'spare_slots', 1)
+  command('ZADD', PREFIX .. 'slots:' .. limit.id, slot, slot)
+end
+
+function Permits.activate(call, need)
+  local limit = Limit.of(need)
+  if limit.per then
+    Permits.release(call, need)
+    Limit.charge(limit, need.cost)
+    Line.unsettle(limit)
+    need.held = 'spent'
+    return
+  end
+  if not need.held then Permits.grant(call, need) end
+  need.held, need.slot = 'active', take_slot(limit)
+  add(limit, 'active', need.cost)
+  Limit.touch(limit)
+end
+
+function Permits.deactivate(need)
+  local limit = Limit.of(need)
+  add(limit, 'active', -need.cost)
+  return_slot(limit, need.slot)
+  need.held, need.slot = 'granted', nil
+  Line.unsettle(limit)
+end
+
+function Permits.release(call, need)
+  if need.held == 'active' then Permits.deactivate(need) end
+  if need.held ~= 'granted' then return end
+  local limit = Limit.of(need)
+  need.held = nil
+  add(limit, 'holders', -1)
+  add(limit, 'used', -need.cost)
+  if call.urgent then add(limit, 'borrowed', -need.cost) end
+  if call.resumed and limit.per then add(limit, 'resumed', -need.cost) end
+  if not limit.holders then limit.used, limit.borrowed, limit.resumed = nil, nil, nil end
+  command('SREM', PREFIX .. 'holders:' .. need.id, call.id)
+  Line.unsettle(limit)
+  Call.touch(call)
+end
+
+function Permits.release_all(call)
+  for i = #call.needs, 1, -1 do Permits.release(call, call.needs[i]) end
+end
+
+-- Gives back the grants from the `first` need on, of a call that has not started with them.
+function Permits.give_back(call, first)
+  for i = #call.needs, first, -1 do
+    if call.needs[i].held == 'granted' then Permits.release(call, call.needs[i]) end
+  end
+end
+
+-- Passes the places that `from` holds to the needs of `to` that name them and say `carry`.
+function Permits.carry_over(from, to)
+  for _, need in ipairs(to.needs) do
+    for _, old in ipairs(need.carry and from.needs or {}) do
+      if old.id == need.id and old.held == 'active' then
+        need.held, need.slot, old.held, old.slot = 'active', old.slot, 'spent', nil
+        command('SREM', PREFIX .. 'holders:' .. need.id, from.id)
+        command('SADD', PREFIX .. 'holders:' .. need.id, to.id)
+      end
+    end
+  end
+end
+
+function Permits.need_of(call, limit_id)
+  for _, need in ipairs(call.needs) do
+    if need.id == limit_id then return need end
+  end
+end
+
+-- The first need that keeps the call from starting right now, and its position.
+function Permits.obstacle(call)
+  for i, need in ipairs(call.needs) do
+    if need.held ~= 'active' and need.held ~= 'spent' then
+      local limit = Limit.of(need)
+      if Limit.delay(limit, limit.active, need.cost) > 0 or Urgent.is_ahead_of(limit, call) then
+        return need, i
+      end
+    end
+  end
+end

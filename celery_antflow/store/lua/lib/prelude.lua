@@ -1,0 +1,58 @@
+-- What every script starts with.
+-- KEYS[1]  the namespace's `meta` key; all other keys share its hash tag
+-- ARGV[1]  the time in ms, or '' for the store's own clock
+-- ARGV[2]  the script's input, as JSON
+--
+-- Keys, after `antflow:{namespace}:<format>:`
+--   calls, messages        hash    call id -> its record; call id -> its Celery message
+--   tags                   zset    tag .. call id, to find calls by task id, stamp or run
+--   tombstone:<call>       string  a finished call that the broker may deliver again; expires
+--   limit:<limit>          string  a limit's record; that of an idle rate expires
+--   limits                 zset    limits in use, by the arrival of the head of their line
+--   buckets                zset    rates, by when their bucket is empty; expires
+--   line:<limit>           zset    waiters, by priority and then arrival
+--   urgent:<limit>         zset    waiters that occupy a process while they wait
+--   holders:<limit>        set     calls with a permit
+--   stalled:<limit>        set     holders whose queue has no worker
+--   slots:<limit>          zset    slot numbers given back
+--   overrides              hash    limit or family -> an operator's value
+--   ready:<route>          zset    calls that lack only a worker
+--   lane:<route and needs> zset    ready calls with the same per-worker needs
+--   endings                zset    dropped calls that a worker must report to Celery
+--   workers:<route>        set     leases that consume the route
+--   listeners:<route>      zset    those that want to hear of a ready call
+--   leases                 zset    lease id, by when it lapses
+--   lease:<id>             string  its record; `:calls` what it holds, `:reply` its last reply
+--   inbox:<id>             list    news for the lease's process
+--   children               hash    pool process -> its lease
+--   timers                 zset    chores, by when they are due
+--   stats                  hash    counters for metrics; expires
+
+local FORMAT = 1
+local META = KEYS[1]
+local PREFIX = META:sub(1, -5) .. FORMAT .. ':'
+local NEVER = math.huge
+
+local command, encode, decode = redis.call, cjson.encode, cjson.decode
+local input = decode(ARGV[2])
+
+local now = tonumber(ARGV[1])
+if not now then
+  local time = command('TIME')
+  now = time[1] * 1000 + time[2] / 1000
+end
+
+local stored_meta = command('GET', META)
+local meta = stored_meta and decode(stored_meta) or {format = FORMAT}
+if meta.format ~= FORMAT then
+  return redis.error_reply('ANTFLOW_FORMAT ' .. tostring(meta.format))
+end
+
+-- cjson keeps 14 digits, so longer numbers travel as text.
+local function digits(number) return string.format('%016.0f', number) end
+
+-- A counter is left out of its record while it is zero.
+local function add(record, field, amount)
+  local total = (record[field] or 0) + amount
+  record[field] = total > 1e-9 and total or nil
+end

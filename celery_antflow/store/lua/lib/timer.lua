@@ -1,0 +1,122 @@
+-- Chores that fall due: snoozes, time-outs, rates with room again, and unfinished batches.
+-- Members are `chore:argument`. Any script with a lease may run them, but only one lease, the
+-- timekeeper, is told when the next is due, so that a timer does not wake every worker.
+
+local TIMERS = PREFIX .. 'timers'
+local has_changed = false
+
+function Timer.at(chore, argument, due)
+  command('ZADD', TIMERS, 'LT', due, chore .. ':' .. argument)
+  has_changed = true
+end
+
+function Timer.resume(chore, argument) Timer.at(chore, argument, now) end
+
+function Timer.settle_in(limit, delay)
+  if delay == NEVER then return end
+  limit.timed = true
+  Limit.touch(limit)
+  Timer.at('settle', limit.id, now + delay)
+end
+
+function Timer.set(call, chore, delay)
+  call.timers = call.timers or {}
+  call.timers[chore] = true
+  Call.touch(call)
+  Timer.at(chore, call.id, now + delay)
+end
+
+function Timer.cancel(call, chore)
+  if not (call.timers and call.timers[chore]) then return end
+  call.timers[chore] = nil
+  if not next(call.timers) then call.timers = nil end
+  Call.touch(call)
+  command('ZREM', TIMERS, chore .. ':' .. call.id)
+end
+
+function Timer.cancel_all(call)
+  while call.timers do Timer.cancel(call, (next(call.timers))) end
+end
+
+local function run(chore, argument)
+  if chore == 'settle' then
+    local limit = Limit.find(argument)
+    return limit and Line.unsettle(limit)
+  elseif chore == 'reap' then
+    return Lease.reap(argument)
+  elseif chore == 'stall' then
+    local offset, key = argument:match('^(%d+):(.*)$')
+    return Stall.sweep(key, tonumber(offset))
+  elseif chore == 'revoke' then
+    return Call.revoke_tagged(unpack(decode(argument)))
+  elseif chore == 'purge' then
+    return Call.purge(unpack(decode(argument)))
+  elseif chore == 'resize' then
+    return Timer.resize(unpack(decode(argument)))
+  elseif chore == 'item' then
+    return Item.on_timer(argument)
+  end
+  local call = Call.find(argument)
+  Timer.cancel(call, chore)
+  if chore == 'wake' then Call.wake(call)
+  elseif chore == 'give_up' then Call.drop(call, call.impatient)
+  else
+    call.passed = nil
+    Call.requeue(call)
+  end
+end
+
+-- An operator's value for a limit or a family has changed or run out: its lines must follow.
+function Timer.resize(name, cursor)
+  local stored = command('HGET', PREFIX .. 'overrides', name)
+  local override = stored and decode(stored)
+  if override and override.expires and override.expires <= now then
+    if override.paused then command('HSET', PREFIX .. 'overrides', name, encode({paused = true}))
+    else command('HDEL', PREFIX .. 'overrides', name) end
+  elseif override and override.expires then
+    Timer.at('resize', encode({name, '0'}), override.expires)
+  end
+  Limit.forget_rules()
+  if Limit.find(name) then Line.unsettle(Limit.find(name)) end
+  local page = command('ZSCAN', PREFIX .. 'limits', cursor, 'COUNT', 64)
+  for i = 1, #page[2], 2 do
+    local limit = Limit.find(page[2][i])
+    if limit.family == name then Timer.settle_in(limit, 0) end
+  end
+  if tostring(page[1]) ~= '0' then Timer.resume('resize', encode({name, tostring(page[1])})) end
+end
+
+local function first()
+  local found = command('ZRANGE', TIMERS, 0, 0, 'WITHSCORES')
+  return found[1], tonumber(found[2])
+end
+
+function Timer.run_due()
+  while true do
+    local member, due = first()
+    if not member or due > now then return end
+    has_changed = true
+    if not Store.spend() then return end
+    command('ZREM', TIMERS, member)
+    local chore, argument = member:match('^([%a_]+):(.*)$')
+    run(chore, argument)
+    Line.settle_all()
+    -- One page of a scan is a script's worth of work.
+    if chore == 'resize' then return end
+  end
+end
+
+function Timer.resign(lease)
+  if meta.timekeeper == lease.id then meta.timekeeper, has_changed = nil, true end
+end
+
+-- Milliseconds until the next timer, if the caller's lease is the one to mind it.
+function Timer.appoint(lease)
+  if lease and (has_changed or not meta.timekeeper) then meta.timekeeper = lease.id end
+  if not has_changed and not (lease and lease.id == meta.timekeeper) then return nil end
+  local _, due = first()
+  if not due then return nil end
+  if lease then return math.max(0, due - now) end
+  meta.timekeeper = meta.timekeeper or Lease.any_id()
+  if meta.timekeeper then Lease.tell(meta.timekeeper, {tick = true}) end
+end
