@@ -1,0 +1,64 @@
+"""One namespace in one Redis, and the running of scripts there."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from redis.exceptions import NoScriptError
+
+from celery_antflow.errors import StoreUnavailable
+from celery_antflow.settings import Settings
+from celery_antflow.store import clock, scripts
+from celery_antflow.store.connection import STORE_ERRORS, connect, explain
+
+FORMAT = 1
+
+_encode = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode
+
+
+class Store:
+    """Opens no connection until it is used. Safe to share between threads, and across a fork."""
+
+    def __init__(self, settings: Settings, *, timeout: float = 5, max_connections: int = 8) -> None:
+        self.settings = settings
+        self.client = connect(settings, timeout=timeout, max_connections=max_connections)
+        self.is_in_memory = settings.scheme == "memory"
+        self._root = f"antflow:{{{settings.namespace}}}:"
+
+    def key(self, name: str) -> str:
+        """Return the full key for one that `lua/lib/prelude.lua` lists."""
+        return f"{self._root}{FORMAT}:{name}"
+
+    def call(self, script: str, arguments: Mapping[str, Any], *payloads: bytes) -> Any:
+        """Run a script that answers in JSON. An empty list comes back as `{}`."""
+        return json.loads(self.run(script, arguments, *payloads))
+
+    def run(self, script: str, arguments: Mapping[str, Any], *payloads: bytes) -> Any:
+        """Run `lua/<script>.lua`. Leave out what is None: to Lua, JSON's null is true."""
+        source, sha = scripts.load(script)
+        now = clock.now_ms(self.settings.store_url) if self.is_in_memory else ""
+        values = (1, f"{self._root}meta", now, _encode(arguments), *payloads)
+        with self.explaining():
+            try:
+                return self.client.execute_command("EVALSHA", sha, *values)
+            except NoScriptError:
+                return self.client.execute_command("EVAL", source, *values)
+
+    @contextlib.contextmanager
+    def explaining(self) -> Iterator[None]:
+        """Turn the client's errors into `StoreUnavailable`."""
+        try:
+            yield
+        except STORE_ERRORS as error:
+            if found := re.search(r"ANTFLOW_FORMAT (\S+)", str(error)):
+                raise StoreUnavailable(
+                    f"The store at {self.settings.safe_url} keeps namespace "
+                    f"{self.settings.namespace!r} in format {found[1]}, and this release reads "
+                    f"format {FORMAT}. Upgrade celery-antflow, or use another antflow_namespace.",
+                    transient=False,
+                ) from None
+            raise explain(error, self.settings) from error
