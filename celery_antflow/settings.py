@@ -171,5 +171,5 @@ def _split(url: str) -> list[str]:
 
 def _hide_passwords(url: str) -> str:
     # Not by a URL parser: a URL that is in a message is often one that does not parse.
-    url = re.sub(r"(?i)(password=)[^&]*", r"\1***", url)
+    url = re.sub(r"(?i)([?&]\w*password=)[^&]*", r"\1***", url)
     return re.sub(r"(?s)^([\w+]+://(?:[^:@/]*:)?)?.*@", r"\1***@", url)

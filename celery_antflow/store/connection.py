@@ -48,6 +48,11 @@ def connect(settings: Settings, *, timeout: float, max_connections: int) -> redi
             "and redis+cluster:// can do."
         )
     elif settings.scheme == "redis+socket":
+        if not re.match(r"[^/]*//([^/]*@)?/.", settings.store_url):
+            raise ConfigurationError(
+                f"The store URL {settings.safe_url!r} needs the socket's full path, so three "
+                "slashes: redis+socket:///run/redis.sock."
+            )
         options["connection_class"] = redis.UnixDomainSocketConnection
         options.pop("socket_keepalive", None)
         options.pop("socket_keepalive_options", None)
@@ -67,6 +72,10 @@ def _tcp_options(given: dict[str, Any], timeout: float) -> dict[str, Any]:
     options = dict(given)
     for name in ("socket_timeout", "socket_connect_timeout"):
         options[name] = options.get(name) or timeout
+        if not isinstance(options[name], (int, float)) or options[name] < 0:
+            raise ConfigurationError(
+                f"The store's {name} must be a number of seconds, not {options[name]!r}."
+            )
     options["connection_class"] = _TLSConnection if options.pop("ssl", False) else _Connection
     return options
 

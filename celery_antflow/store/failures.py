@@ -62,6 +62,12 @@ _CAUSES = (
         transient=False,
     ),
     _Cause(
+        r"(?i)unknown command .sentinel",
+        "is not a Sentinel",
+        "Give the Sentinels' ports in antflow_store_url, or use redis://.",
+        transient=False,
+    ),
+    _Cause(
         r"DB index is out of range|SELECT is not allowed",
         "has no such database",
         "Correct the number in antflow_store_url.",

@@ -30,24 +30,34 @@ To share workers between the tests of a module, open the site in a module's fixt
             yield site
 
 After each test, whatever waits at a latch is let go, and spans and latches start empty again.
-A test that fails shows the workers' logs.
+A test that fails shows the workers' logs. Other servers open with the `closing` fixture, as in
+`proxy = closing(Proxy(make_redis()))`.
 """
 
 from tests.harness.apps import make_app
 from tests.harness.latches import latch
 from tests.harness.processes import Process, free_port
+from tests.harness.proxy import Proxy
+from tests.harness.rabbitmq import RabbitMQ
 from tests.harness.redis_server import RedisServer
+from tests.harness.redis_setups import ClusterRedis, SentinelRedis, SocketRedis, TLSRedis
 from tests.harness.site import Site
 from tests.harness.spans import Span, Spans, mark, span
 from tests.harness.waiting import get_all, stays, wait_until
 from tests.harness.workers import Worker
 
 __all__ = [
+    "ClusterRedis",
     "Process",
+    "Proxy",
+    "RabbitMQ",
     "RedisServer",
+    "SentinelRedis",
     "Site",
+    "SocketRedis",
     "Span",
     "Spans",
+    "TLSRedis",
     "Worker",
     "free_port",
     "get_all",
