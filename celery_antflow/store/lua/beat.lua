@@ -13,15 +13,19 @@ Lease.reap_lapsed(input.interval)
 if input.audit then
   for _, id in ipairs(Lease.call_ids(lease)) do
     local call = Call.find(id)
-    if call and call.hold <= input.audit.upto and not input.audit.known[id] then Call.remove(call) end
+    local is_covered = call and call.hold and call.hold <= input.audit.upto
+    if is_covered and not input.audit.known[id] then Call.remove(call) end
   end
 end
 
 Timer.run_due()
+-- The last wake-up may have been lost on its way.
+if lease.handed or lease.routes and not lease.listening then Lease.wake(lease) end
 if lease.routes then
   -- A wake-up may have gone to a worker that was busy or frozen.
   if Ready.has_any(lease) then Ready.pass_on(lease) end
   local ending = command('ZRANGE', PREFIX .. 'endings', 0, 0)[1]
   if ending then Lease.wake_any(Call.find(ending).route) end
 end
-return encode({due = Store.finish(lease)})
+local due = Store.finish(lease)
+return due and encode({due = due}) or '{}'

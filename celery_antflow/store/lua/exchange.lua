@@ -63,6 +63,8 @@ for i, call in ipairs(not refusal and input.enter or {}) do
     -- Where there was one copy there may be another.
     original.copied, original.unacked = true, call.unacked
     Call.touch(original)
+  else
+    command('SET', PREFIX .. 'tombstone:' .. call.id, 1, 'XX', 'KEEPTTL')
   end
 end
 

@@ -3,11 +3,20 @@
 -- out: {grant} or {waiting = {limit, size, retry_after}}, with {due}; or {lost}
 --! include core
 
-Store.write_even_if_full()
-local lease = Lease.find(input.lease) or input.open and Lease.open(input.open)
-if not lease then return encode({lost = true}) end
-
 local call = Call.find(input.call.id)
+local lease = Lease.find(input.lease)
+local record = lease or input.open
+if not record then return encode({lost = true}) end
+
+-- A full store still serves the blocks of running tasks: it empties only as those finish.
+if call or input.call.task_id or record.child or record.routes then
+  Store.write_even_if_full()
+else
+  local refusal = Store.refusal()
+  if refusal then return redis.error_reply(refusal) end
+end
+lease = lease or Lease.open(input.open)
+
 Lease.asking = input.call.id
 if not call then
   call = input.call
@@ -24,8 +33,8 @@ else
   local limit = Call.blocker(call)
   local rule = Limit.rule(limit)
   reply.waiting = {limit = limit.id, size = rule.size}
-  if limit.per and rule.capacity > 0 then
-    local cost = Permits.need_of(call, limit.id).cost
+  local cost = Permits.need_of(call, limit.id).cost
+  if limit.per and Limit.delay(limit, 0, cost) ~= NEVER then
     local ahead = ((limit.urgent or 0) + (limit.waiting or 0) - 1) * cost
     reply.waiting.retry_after = Limit.delay(limit, 0, cost) + ahead / rule.leak
   end

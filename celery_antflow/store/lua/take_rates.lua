@@ -10,8 +10,11 @@ for _, need in ipairs(input.needs) do
   Limit.declare(limit, need)
   if Limit.delay(limit, 0, need.cost or 1) > 0 then return nil end
 end
+local token = next_number()
 if not input.look then
+  -- If the store is full, `hold` decides whether this caller is served.
+  if not pcall(save_meta, meta.idle or not stored_meta) then return nil end
   for _, need in ipairs(input.needs) do Limit.charge(Limit.of(need), need.cost or 1) end
   Limit.save_all()
 end
-return digits(math.floor(now * 1000))
+return token

@@ -139,7 +139,8 @@ function Call.remove(call)
   for _, tag in ipairs(call.tags or {}) do command('ZREM', TAGS, tag .. call.id) end
   if not call.hold then command('HDEL', MESSAGES, call.id) end
   if call.unacked then
-    command('SET', PREFIX .. 'tombstone:' .. call.id, call.copied and 1 or 0, 'PX', call.unacked)
+    local key = PREFIX .. 'tombstone:' .. call.id
+    command('SET', key, call.copied and 1 or 0, 'PX', math.ceil(call.unacked))
   end
   calls[call.id] = false
 end
@@ -183,7 +184,7 @@ end
 -- Ids of up to `count` calls with the tag, after the call `after`.
 function Call.tagged(tag, after, count)
   local members = command(
-    'ZRANGEBYLEX', TAGS, '(' .. tag .. (after or ''), '(' .. tag .. '~', 'LIMIT', 0, count)
+    'ZRANGEBYLEX', TAGS, '(' .. tag .. (after or ''), '(' .. tag .. '\255', 'LIMIT', 0, count)
   for i, member in ipairs(members) do members[i] = member:sub(#tag + 1) end
   return members
 end

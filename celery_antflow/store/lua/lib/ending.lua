@@ -41,21 +41,22 @@ function Call.revoke_tagged(tag, fate, after)
   while true do
     local id = Call.tagged(tag, after, 1)[1]
     if not id then return end
-    if not Store.spend() then return Timer.resume('revoke', encode({tag, fate, after})) end
+    -- A task id is nearly always one call, and must not start while its revoke waits for a timer.
+    if after and not Store.spend() then return Timer.resume('revoke', encode({tag, fate, after})) end
     Call.revoke(Call.find(id), fate)
     after = id
   end
 end
 
 -- Drops the waiters of a limit that arrived up to the rank `last`.
-function Call.purge(limit_id, last, offset)
+function Call.purge(limit_id, last, after)
   while true do
-    local member = command('ZRANGE', PREFIX .. 'line:' .. limit_id, offset, offset)[1]
+    local member = Line.member_after(PREFIX .. 'line:' .. limit_id, after)
     if not member then return end
-    if not Store.spend() then return Timer.resume('purge', encode({limit_id, last, offset})) end
+    if not Store.spend() then return Timer.resume('purge', encode({limit_id, last, after})) end
     local call = Line.call_of(member)
     if tonumber(call.rank) <= tonumber(last) then Call.drop(call, 'purged')
-    else offset = offset + 1 end
+    else after = member end
   end
 end
 
@@ -105,5 +106,8 @@ function Call.claim_endings(lease)
       claimed[#claimed + 1] = call
     end
   end
+  -- Workers that were woken for endings further back could not see them.
+  local first_left = #claimed > 0 and command('ZRANGE', ENDINGS, 0, 0)[1]
+  if first_left then Lease.wake_any(Call.find(first_left).route) end
   return claimed
 end

@@ -106,6 +106,7 @@ function Lease.set_routes(lease, routes)
   for _, route in ipairs(routes) do
     is_kept[route], staffed[route] = true, true
     command('SADD', PREFIX .. 'workers:' .. route, lease.id)
+    Stall.review(route)
   end
   for _, route in ipairs(lease.routes or {}) do
     if not is_kept[route] then
@@ -115,9 +116,11 @@ function Lease.set_routes(lease, routes)
     end
   end
   command(#routes > 0 and 'SADD' or 'SREM', PREFIX .. 'workers:', lease.id)
+  staffed[''] = nil
+  Stall.review('')
   lease.routes, lease.listening = #routes > 0 and routes or nil, nil
   Lease.touch(lease)
-  for _, route in ipairs(dropped) do Stall.sweep(PREFIX .. 'ready:' .. route, 0) end
+  for _, route in ipairs(dropped) do Stall.sweep(PREFIX .. 'ready:' .. route) end
 end
 
 function Lease.reap(id)
@@ -142,17 +145,23 @@ function Lease.close(lease)
   Lease.reap(lease.id)
 end
 
--- After a silence from everyone, the store was probably away, so peers get time to renew.
-function Lease.reap_lapsed(beat_interval)
-  if meta.beat_at and now - meta.beat_at > 2.5 * beat_interval then meta.back_at = math.floor(now) end
-  meta.beat_at = math.floor(now)
-  for _, id in ipairs(command('ZRANGEBYSCORE', LEASES, 0, now, 'LIMIT', 0, 8)) do
+function Lease.close_lapsed(moment)
+  for _, id in ipairs(command('ZRANGEBYSCORE', LEASES, 0, moment, 'LIMIT', 0, 64)) do
     local lease = Lease.find(id)
-    if now >= (meta.back_at or 0) + lease.ttl / 2 then
+    if moment >= (meta.back_at or 0) + lease.ttl / 2 then
+      if not Store.spend() then break end
       Stats.count('lost_leases')
       Lease.close(lease)
     end
   end
+  if Store.is_spent() then Timer.resume('lapse', digits(moment)) end
+end
+
+-- After a silence from everyone, the store was probably away, so peers get time to renew.
+function Lease.reap_lapsed(beat_interval)
+  if meta.beat_at and now - meta.beat_at > 2.5 * beat_interval then meta.back_at = math.floor(now) end
+  meta.beat_at = math.floor(now)
+  Lease.close_lapsed(math.floor(now))
 end
 
 function Lease.any_id()

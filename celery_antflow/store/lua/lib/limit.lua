@@ -32,9 +32,13 @@ function Limit.rule(limit)
   local size = override.size or limit.size
   rule = {size = size, capacity = size, paused = override.paused, overridden = override.size and true}
   if limit.per then
-    rule.leak = (size > 0 and size or limit.size) / (limit.per * 1000)
-    if limit.burst and size > 0 then
-      rule.capacity = override.size and math.min(limit.burst, math.max(size, 1)) or limit.burst
+    -- A bucket drains even while its rate is 0.
+    rule.leak = (size > 0 and size or math.max(limit.size, 1)) / (limit.per * 1000)
+    if size > 0 and override.size then
+      -- An operator's rate below 1 spaces calls out, and does not fail them as too costly.
+      rule.capacity = math.min(limit.burst or NEVER, math.max(size, 1))
+    elseif size > 0 then
+      rule.capacity = limit.burst or size
     end
   end
   if override.paused then rule.capacity = 0 end
@@ -86,7 +90,7 @@ end
 
 function Limit.never_fits(limit, cost)
   local capacity = Limit.rule(limit).capacity
-  return capacity > 0 and cost > capacity
+  return capacity > 0 and cost > capacity + 1e-9
 end
 
 -- Milliseconds until `cost` fits beside `taken` units: 0 now, NEVER without a release.
@@ -103,7 +107,7 @@ function Limit.charge(limit, amount)
   Limit.touch(limit)
 end
 
-local NO_LINE = 9e15
+local NO_LINE, TEN_YEARS = 9e15, 3.2e11
 
 -- Keeps `limits` in order of the longest wait.
 local function list_limit(limit)
@@ -131,8 +135,8 @@ local function keep_bucket(limit)
   local life = math.max(
     (limit.level or 0) / Limit.rule(limit).leak, (limit.resume_at or 0) - now)
   if life <= 0 then return 0 end
-  -- Rounded up to whole seconds, so that a busy bucket is seldom listed anew.
-  local empty_at = (math.floor((now + life) / 5000) + 1) * 5000
+  -- Rounded up by some seconds, so that a busy bucket is seldom listed anew.
+  local empty_at = (math.floor((now + math.min(life, TEN_YEARS)) / 5000) + 1) * 5000
   if limit.empty_at ~= empty_at then
     limit.empty_at = empty_at
     local buckets = PREFIX .. 'buckets'

@@ -18,6 +18,12 @@ function Line.head(limit)
   return Line.call_of(command('ZRANGE', PREFIX .. 'line:' .. limit.id, 0, 0)[1])
 end
 
+-- For walking a sorted set over many scripts. Starts again if `member` has left it.
+function Line.member_after(key, member)
+  local index = (member and command('ZRANK', key, member) or -1) + 1
+  return command('ZRANGE', key, index, index)[1]
+end
+
 function Line.comes_before(one, other)
   if one.priority ~= other.priority then return one.priority < other.priority end
   return tonumber(one.rank) < tonumber(other.rank)
@@ -37,8 +43,7 @@ function Line.leave(call)
   local limit = Limit.find(call.line)
   command('ZREM', PREFIX .. 'line:' .. limit.id, Line.member(call))
   add(limit, 'waiting', -1)
-  add(limit.routes, call.route or '', -1)
-  if not limit.waiting then limit.routes = nil end
+  Stall.count_waiter(limit, call, -1)
   if limit.latest and limit.latest[call.name] == call.id then
     limit.latest[call.name] = nil
     if not next(limit.latest) then limit.latest = nil end
@@ -74,8 +79,7 @@ local function join(limit, call)
   local score = call.priority + (call.resumed and limit.per and RESUMED_FIRST or 0)
   command('ZADD', PREFIX .. 'line:' .. limit.id, score, Line.member(call))
   add(limit, 'waiting', 1)
-  limit.routes = limit.routes or {}
-  add(limit.routes, call.route or '', 1)
+  Stall.count_waiter(limit, call, 1)
   call.state, call.line, call.joined = 'waiting', limit.id, math.floor(now)
   Line.unsettle(limit)
 end
@@ -122,6 +126,7 @@ function Line.settle_all()
     local limit = unsettled[next_unsettled]
     next_unsettled = next_unsettled + 1
     settle(limit)
+    if limit.wanted_by then Ready.recall(limit) end
     is_unsettled[limit.id] = nil
     if limit.urgent then Urgent.unsettle(limit) end
   end

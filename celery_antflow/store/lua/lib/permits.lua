@@ -74,7 +74,10 @@ function Permits.release(call, need)
   add(limit, 'used', -need.cost)
   if call.urgent then add(limit, 'borrowed', -need.cost) end
   if call.resumed and limit.per then add(limit, 'resumed', -need.cost) end
-  if not limit.holders then limit.used, limit.borrowed, limit.resumed = nil, nil, nil end
+  if not limit.holders then
+    -- Fractional costs leave rounding errors.
+    limit.used, limit.active, limit.borrowed, limit.resumed = nil, nil, nil, nil
+  end
   command('SREM', PREFIX .. 'holders:' .. need.id, call.id)
   Line.unsettle(limit)
   Call.touch(call)
@@ -86,8 +89,18 @@ end
 
 -- Gives back the grants from the `first` need on, of a call that has not started with them.
 function Permits.give_back(call, first)
+  local has_lost_a_permit = false
   for i = #call.needs, first, -1 do
-    if call.needs[i].held == 'granted' then Permits.release(call, call.needs[i]) end
+    local need = call.needs[i]
+    if need.held == 'granted' then
+      Permits.release(call, need)
+      has_lost_a_permit = has_lost_a_permit or not need.per
+    end
+  end
+  -- A resumed call goes first at its rates only because it waits for nothing else.
+  if call.resumed and has_lost_a_permit then
+    Permits.give_back(call, 1)
+    call.resumed = nil
   end
 end
 

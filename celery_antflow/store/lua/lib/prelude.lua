@@ -14,6 +14,7 @@
 --   urgent:<limit>         zset    waiters that occupy a process while they wait
 --   holders:<limit>        set     calls with a permit
 --   stalled:<limit>        set     holders whose queue has no worker
+--   held_up:<route>        set     limits whose stalled holders give way once the route has a worker
 --   slots:<limit>          zset    slot numbers given back
 --   overrides              hash    limit or family -> an operator's value
 --   ready:<route>          zset    calls that lack only a worker
@@ -50,6 +51,20 @@ end
 
 -- cjson keeps 14 digits, so longer numbers travel as text.
 local function digits(number) return string.format('%016.0f', number) end
+
+-- Arrival ranks and fencing tokens. They follow the clock, so they outgrow a wiped store's.
+local function next_number()
+  meta.sequence = digits(math.max((tonumber(meta.sequence) or 0) + 1, math.floor(now * 1000)))
+  return meta.sequence
+end
+
+-- An idle namespace keeps its sequence for a while, in case the store's clock is set back.
+local function save_meta(is_idle)
+  meta.idle = is_idle or nil
+  local encoded = encode(meta)
+  if is_idle then command('SET', META, encoded, 'EX', 3600)
+  elseif encoded ~= stored_meta then command('SET', META, encoded) end
+end
 
 -- A counter is left out of its record while it is zero.
 local function add(record, field, amount)

@@ -3,8 +3,10 @@
 -- Calls with the same per-worker needs form a lane, and only its head is in the route's list.
 -- A worker therefore skips at most one call for each of its own full semaphores.
 
-local PASSES_BEFORE_SEAT = 2
-local unannounced = {}
+local PASSES_BEFORE_SEAT, MOST_CLAIMS, MOST_SKIPS, EVERYONE = 2, 64, 128, 10000
+
+-- By route: how many listeners to wake, and how far into the list this script's claim has looked.
+local unannounced, skipped = {}, {}
 
 local function ready_key(route) return PREFIX .. 'ready:' .. route end
 
@@ -15,13 +17,13 @@ function Ready.lane_key(call)
 end
 
 function Ready.announce(route, listeners)
-  unannounced[route] = (unannounced[route] or 0) + listeners
+  unannounced[route] = math.max(0, (unannounced[route] or 0) + listeners)
 end
 
 local function list(call)
   command('ZADD', ready_key(call.route), call.priority, Line.member(call))
-  -- The store cannot tell which worker has room for a per-worker need, so all are told.
-  Ready.announce(call.route, call.per_worker and 10000 or 1)
+  Ready.announce(call.route, 1)
+  skipped[call.route] = nil
 end
 
 local function change_lane(call, ...)
@@ -32,6 +34,9 @@ local function change_lane(call, ...)
   if after == before then return end
   if before then command('ZREM', ready_key(call.route), before) end
   if after then list(Line.call_of(after)) end
+  -- The store cannot tell which worker has room for a per-worker need, so all are told.
+  Ready.announce(call.route, EVERYONE)
+  skipped[call.route] = nil
 end
 
 function Ready.add(call)
@@ -45,7 +50,6 @@ function Ready.remove(call)
     change_lane(call, Line.member(call))
   else
     command('ZREM', ready_key(call.route), Line.member(call))
-    Ready.announce(call.route, -1)
   end
   Stall.unmark(call)
   call.state = 'waiting'
@@ -65,10 +69,19 @@ local function bind(call, lease, full)
     local is_full = full[limit.id] or limit.urgent or Limit.delay(limit, limit.active, need.cost) > 0
     if is_full and not Limit.never_fits(limit, need.cost) then
       full[limit.id] = true
+      if limit.wanted_by ~= lease.id then Limit.touch(limit) end
+      limit.wanted_by = lease.id
       return nil
     end
   end
   return bound
+end
+
+-- A block may free a worker's own semaphore, and the worker would not know.
+function Ready.recall(limit)
+  local lease = Lease.find(limit.wanted_by)
+  limit.wanted_by = nil
+  if lease then Lease.wake(lease) end
 end
 
 function Ready.unbind(call)
@@ -81,7 +94,7 @@ function Ready.unbind(call)
 end
 
 -- The first call on the lease's routes that this worker has room for.
-local function next_for(lease, skipped, full)
+local function next_for(lease, full)
   local best, best_needs
   for _, route in ipairs(lease.routes) do
     while skipped[route] ~= NEVER do
@@ -92,7 +105,7 @@ local function next_for(lease, skipped, full)
         if not best or Line.comes_before(call, best) then best, best_needs = call, bound end
         break
       end
-      skipped[route] = call and offset + 1 or NEVER
+      skipped[route] = call and offset < MOST_SKIPS and offset + 1 or NEVER
     end
   end
   return best, best_needs
@@ -120,11 +133,12 @@ end
 
 -- Starts up to `slots` calls on the lease. Returns them, and whether any more may be had.
 function Ready.claim(lease, slots)
-  local claimed, skipped, full = {}, {}, {}
-  while slots > 0 do
-    local call, bound = next_for(lease, skipped, full)
+  local claimed, full = {}, {}
+  while slots > 0 and #claimed < MOST_CLAIMS do
+    local call, bound = next_for(lease, full)
     if not call then return claimed, false end
     Ready.remove(call)
+    Ready.announce(call.route, -1)
     for _, need in ipairs(bound) do call.needs[#call.needs + 1] = need end
     local obstacle, position = Permits.obstacle(call)
     if not obstacle then
@@ -137,9 +151,6 @@ function Ready.claim(lease, slots)
       return claimed, true
     end
     Line.settle_all()
-    for route, count in pairs(unannounced) do
-      if count > 0 then skipped[route] = nil end
-    end
   end
   return claimed, Ready.has_any(lease)
 end

@@ -22,11 +22,46 @@ function Stall.unmark(call)
   end
 end
 
-function Stall.can_give_way(limit)
-  for route in pairs(limit.stalled and limit.routes or {}) do
-    if route == '' or Lease.is_staffed(route) then return true end
+-- In place of a route, for a waiter that needs no worker.
+local OWN_PROCESS = '!'
+
+-- The route that must have a worker for there to be a point in serving the waiter. If it has
+-- permits, a call on any route may be waiting for those.
+local function route_at_stake(call)
+  if call.hold then return OWN_PROCESS end
+  for _, need in ipairs(call.needs) do
+    if need.held == 'granted' then return '' end
   end
+  return call.route
+end
+
+function Stall.count_waiter(limit, call, change)
+  local route = route_at_stake(call)
+  limit.routes = limit.routes or {}
+  add(limit.routes, route, change)
+  if not limit.routes[route] and limit.held_up then
+    command('SREM', PREFIX .. 'held_up:' .. route, limit.id)
+  end
+  if not limit.waiting then limit.routes, limit.held_up = nil, nil end
+end
+
+function Stall.can_give_way(limit)
+  if not limit.stalled then return false end
+  for route in pairs(limit.routes) do
+    if route == OWN_PROCESS or Lease.is_staffed(route) then return true end
+  end
+  for route in pairs(limit.routes) do command('SADD', PREFIX .. 'held_up:' .. route, limit.id) end
+  limit.held_up = true
   return false
+end
+
+-- Looks again at the lines that had no waiter that could run, until this route got a worker.
+function Stall.review(route)
+  local key = PREFIX .. 'held_up:' .. route
+  while Lease.is_staffed(route) and command('EXISTS', key) == 1 do
+    if not Store.spend() then return Timer.resume('review', route) end
+    Line.unsettle(Limit.find(command('SPOP', key)))
+  end
 end
 
 function Stall.give_way(limit)
@@ -35,14 +70,15 @@ function Stall.give_way(limit)
   if not Lease.is_staffed(call.route) then Permits.give_back(call, 1) end
 end
 
--- Marks the calls of a ready list or a lane whose last worker has gone, from `offset` on.
-function Stall.sweep(key, offset)
+-- Marks the calls of a ready list or a lane whose last worker has gone, past the member `after`.
+function Stall.sweep(key, after)
   while true do
-    local call = Line.call_of(command('ZRANGE', key, offset, offset)[1])
+    local call = Line.call_of(Line.member_after(key, after))
     if not call or Lease.is_staffed(call.route) then return end
-    if not Store.spend() then return Timer.resume('stall', offset .. ':' .. key) end
+    if not Store.spend() then return Timer.resume('stall', encode({key, after})) end
     Stall.mark(call)
-    if call.per_worker and key ~= Ready.lane_key(call) then Stall.sweep(Ready.lane_key(call), 1) end
-    offset = offset + 1
+    after = Line.member(call)
+    local lane = call.per_worker and Ready.lane_key(call)
+    if lane and lane ~= key then Stall.sweep(lane, after) end
   end
 end

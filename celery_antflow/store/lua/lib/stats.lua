@@ -16,9 +16,24 @@ function Stats.count_wait(limit, waited)
   Stats.count('wait_ms|' .. family, math.max(0, math.floor(waited)))
 end
 
+-- Mutexes named at run time have no family, and would add fields without end.
+local MOST_FIELDS = 5000
+
+local function save_count(field, amount)
+  local key = PREFIX .. 'stats'
+  local is_new = command('HINCRBY', key, field, amount) == amount
+  local what_and_kind = is_new and field:match('^[^|]*|%a+:')
+  if what_and_kind and command('HLEN', key) > MOST_FIELDS then
+    command('HDEL', key, field)
+    command('HINCRBY', key, what_and_kind .. '*', amount)
+  end
+end
+
 function Stats.save_all()
   if not next(counts) then return end
-  for field, amount in pairs(counts) do command('HINCRBY', PREFIX .. 'stats', field, amount) end
+  for field, amount in pairs(counts) do
+    if amount > 0 then save_count(field, amount) end
+  end
   command('EXPIRE', PREFIX .. 'stats', 86400)
   counts = {}
 end

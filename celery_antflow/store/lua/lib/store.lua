@@ -10,15 +10,11 @@ end
 
 function Store.is_spent() return steps_left <= 0 end
 
--- Arrival ranks and fencing tokens. They follow the clock, so they outgrow a wiped store's.
-function Store.next_number()
-  meta.sequence = digits(math.max((tonumber(meta.sequence) or 0) + 1, math.floor(now * 1000)))
-  return meta.sequence
-end
+Store.next_number = next_number
 
 -- Redis's complaint, if it is out of memory. Must come before any write.
 function Store.refusal()
-  local reply = redis.pcall('SET', META, encode(meta))
+  local reply = redis.pcall('SET', META, encode(meta), 'KEEPTTL')
   return type(reply) == 'table' and reply.err or nil
 end
 
@@ -39,11 +35,6 @@ function Store.finish(lease)
   local due = Timer.appoint(lease)
   Lease.save_all()
   Stats.save_all()
-  if lease or command('EXISTS', PREFIX .. 'leases', PREFIX .. 'calls') > 0 then
-    local encoded = encode(meta)
-    if encoded ~= stored_meta then command('SET', META, encoded) end
-  else
-    command('DEL', META)
-  end
+  save_meta(not lease and command('EXISTS', PREFIX .. 'leases', PREFIX .. 'calls') == 0)
   return due
 end

@@ -16,7 +16,8 @@ function Timer.settle_in(limit, delay)
   if delay == NEVER then return end
   limit.timed = true
   Limit.touch(limit)
-  Timer.at('settle', limit.id, now + delay)
+  -- A shorter delay would be lost in rounding, and the timer would spin.
+  Timer.at('settle', limit.id, now + (delay > 0 and math.max(delay, 0.01) or 0))
 end
 
 function Timer.set(call, chore, delay)
@@ -45,8 +46,11 @@ local function run(chore, argument)
   elseif chore == 'reap' then
     return Lease.reap(argument)
   elseif chore == 'stall' then
-    local offset, key = argument:match('^(%d+):(.*)$')
-    return Stall.sweep(key, tonumber(offset))
+    return Stall.sweep(unpack(decode(argument)))
+  elseif chore == 'review' then
+    return Stall.review(argument)
+  elseif chore == 'lapse' then
+    return Lease.close_lapsed(tonumber(argument))
   elseif chore == 'revoke' then
     return Call.revoke_tagged(unpack(decode(argument)))
   elseif chore == 'purge' then

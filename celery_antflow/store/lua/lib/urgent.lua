@@ -64,6 +64,7 @@ function Urgent.try(call)
     set_queued(call, need, i == position or (keeps_turn and true or false))
   end
   if not call.obstacle then call.joined = math.floor(now) end
+  if call.obstacle ~= limit.id then Line.unsettle(limit) end
   call.state, call.obstacle = 'waiting', limit.id
   Call.touch(call)
 end
