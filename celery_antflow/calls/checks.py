@@ -1,0 +1,43 @@
+"""Checks of the numbers that users give, with errors that name the option."""
+
+from __future__ import annotations
+
+import math
+from decimal import Decimal
+from numbers import Integral, Real
+
+from celery_antflow.errors import ConfigurationError
+
+# The store's JSON keeps 14 digits.
+_LARGEST = 10**12
+
+
+def count(value: object, what: str) -> int:
+    """Return `value` if it is a whole number, 1 or more."""
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < 1:
+        raise ConfigurationError(f"{what} must be a whole number, 1 or more, not {value!r}.")
+    return int(number(value, what))
+
+
+def number(value: object, what: str) -> float:
+    """Return `value` if it is a finite number."""
+    if isinstance(value, bool) or not isinstance(value, (int, float, Decimal, Real)):
+        raise ConfigurationError(f"{what} must be a number, not {value!r}.")
+    result = value if isinstance(value, int) else float(value)
+    if abs(result) > _LARGEST or math.isnan(result):
+        raise ConfigurationError(f"{what} must be a number within {_LARGEST:,}, not {value!r}.")
+    return result
+
+
+def positive(value: object, what: str) -> float:
+    result = number(value, what)
+    if result <= 0:
+        raise ConfigurationError(f"{what} must be a number above 0, not {value!r}.")
+    return result
+
+
+def not_negative(value: object, what: str) -> float:
+    result = number(value, what)
+    if result < 0:
+        raise ConfigurationError(f"{what} must be a number, 0 or more, not {value!r}.")
+    return result

@@ -1,0 +1,91 @@
+"""Takes permits in the calling thread or asyncio task, and gives them back."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+from celery_antflow.calls import running
+from celery_antflow.errors import LeaseLost
+from celery_antflow.needs import Plan
+from celery_antflow.permit import Permit
+from celery_antflow.store import holds
+from celery_antflow.stores import current_worker, store_for
+
+
+class Hold:
+    """One use of a plan, by a `with` block or a direct call."""
+
+    def __init__(
+        self,
+        app: Any,
+        plan: Plan,
+        *,
+        label: str,
+        task_id: str | None,
+        urgent: bool,
+        reentrant: bool,
+    ) -> None:
+        self._app = app
+        self._names = ", ".join(need.id for need in plan.needs)
+        #: The permit taken, or else the one by which the caller already held these limits.
+        self.permit: Permit | None = None
+        self.holding: running.Holding | None = None
+        if reentrant and (held := running.permits_held()):
+            missing = []
+            for need in plan.needs:
+                # A rate is spent, not held.
+                if need.per is None and (permit := running.holder_of(need, held)):
+                    self.permit = permit
+                else:
+                    missing.append(need)
+            plan = replace(plan, needs=tuple(missing))
+        self._plan = plan
+        worker = current_worker()
+        self._request: dict[str, Any] = {
+            "label": label,
+            "task_id": task_id,
+            "urgent": urgent,
+            "node": worker and worker.node,
+        }
+
+    def take(self) -> None:
+        if self._plan.needs:
+            self._store = store_for(self._app)
+            self._keep(holds.acquire(self._store, self._plan, **self._request))
+
+    async def take_async(self) -> None:
+        if self._plan.needs:
+            self._store = store_for(self._app)
+            self._keep(await holds.acquire_async(self._store, self._plan, **self._request))
+
+    def give_back(self, *, is_failing: bool) -> None:
+        taken = self._forget()
+        self._check(taken is None or holds.release(self._store, taken), is_failing)
+
+    async def give_back_async(self, *, is_failing: bool) -> None:
+        taken = self._forget()
+        self._check(taken is None or await holds.release_async(self._store, taken), is_failing)
+
+    def _keep(self, permit: Permit) -> None:
+        if any(need.per is None for need in self._plan.needs):
+            self.holding = running.remember(running.Holding(permit))
+            self.permit = permit
+        else:
+            self.permit = self.permit or permit
+
+    def _forget(self) -> Permit | None:
+        if self.holding is None:
+            return None
+        self.holding.has_ended = True
+        return self.holding.permit
+
+    def _check(self, was_kept: bool, is_failing: bool) -> None:
+        is_borrowed_and_lost = self.holding is None and self.permit is not None and self.permit.lost
+        # An error that is already on its way says more than ours would.
+        if (is_borrowed_and_lost or not was_kept) and not is_failing:
+            raise LeaseLost(
+                f"The permit for {self._names} was lost while it was in use, so someone else may "
+                "have held it too. This process was frozen or cut off from the store for a whole "
+                "antflow_lease, or an operator took the permit back."
+            )

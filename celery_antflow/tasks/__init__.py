@@ -1,0 +1,1 @@
+"""Limits on tasks: the decorator, keys from arguments, and limits for one call."""

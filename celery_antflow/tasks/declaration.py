@@ -1,0 +1,189 @@
+"""The limits that a task declares: checked once, and compiled so that each call is cheap."""
+
+from __future__ import annotations
+
+import difflib
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, get_args
+
+from celery_antflow.calls import checks
+from celery_antflow.calls.call_limits import CallLimits
+from celery_antflow.calls.key_text import key_text, parse_template
+from celery_antflow.calls.limits import Limit, RateLimit, Semaphore, mutex_need
+from celery_antflow.errors import ConfigurationError
+from celery_antflow.needs import Need, OnConflict, Plan, in_order
+from celery_antflow.tasks.arguments import Arguments, Values
+
+_CALL_OPTIONS = ("call_concurrency", "call_rate", "call_rate_period", "call_rate_burst")
+OPTIONS = (
+    *("concurrency", "mutex", "semaphore", "throttle", "on_conflict", "wait_timeout"),
+    *_CALL_OPTIONS,
+)
+
+_RATE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*/\s*([smhd])\s*")
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+
+
+def listed(value: Any) -> list[Any]:
+    """Return an option that takes one or several as a list."""
+    if isinstance(value, (list, tuple, set, frozenset)):
+        return list(value)
+    return [] if value is None else [value]
+
+
+def likely_option(name: str) -> str | None:
+    """Return the option that `name` is a misspelling of, if any."""
+    return next(iter(difflib.get_close_matches(name, OPTIONS, n=1, cutoff=0.8)), None)
+
+
+class Declaration:
+    """A limited task has one as `antflow_declaration`."""
+
+    def __init__(self, options: Mapping[str, Any], arguments: Arguments) -> None:
+        self.options = options
+        self.arguments = arguments
+        self._owner = arguments.function_name
+        for name in options:
+            if name not in OPTIONS:
+                raise ConfigurationError(
+                    f"{self._owner} has the unknown antflow option {name!r}. "
+                    f"The options are: {', '.join(OPTIONS)}."
+                )
+        self._fixed: list[Need] = []
+        self._computed: list[Callable[[Values], Iterable[Need]]] = []
+        #: Throttles written as text, which take their names from the task's.
+        self._own_rates: dict[str, float] = {}
+        self._concurrency = self._optional("concurrency", checks.count)
+        self._wait_timeout = self._optional("wait_timeout", checks.not_negative)
+        self._on_conflict = self._checked_on_conflict()
+        for name in listed(options.get("mutex")):
+            self._add_mutex(name)
+        for semaphore in listed(options.get("semaphore")):
+            self._add_semaphore(semaphore)
+        for throttle in listed(options.get("throttle")):
+            self._add_throttle(throttle)
+        #: False where calls have nothing to take before they start.
+        self.has_needs = bool(self._concurrency or self._fixed or self._computed or self._own_rates)
+        self._plans: dict[tuple[str, str], Plan] = {}
+        self._call_limits: dict[str, CallLimits] = {}
+        # Whatever is wrong with them must show at import.
+        self._fixed_plan(self._owner, "default")
+        self.call_limits(self._owner)
+
+    def plan(
+        self, task_name: str, group: str, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> Plan:
+        plan = self._plans.get((task_name, group)) or self._fixed_plan(task_name, group)
+        if not self._computed:
+            return plan
+        values = self.arguments.bind(args, kwargs)
+        needs = list(plan.needs)
+        for compute in self._computed:
+            needs += compute(values)
+        return Plan(in_order(needs), self._on_conflict, self._wait_timeout)
+
+    def call_limits(self, task_name: str) -> CallLimits:
+        if task_name not in self._call_limits:
+            options = {name: self.options.get(name) for name in _CALL_OPTIONS}
+            self._call_limits[task_name] = CallLimits.declare(task_name, **options)
+        return self._call_limits[task_name]
+
+    def _fixed_plan(self, task_name: str, group: str) -> Plan:
+        needs = list(self._fixed)
+        if self._concurrency:
+            key = None if group == "default" else group
+            needs.append(Need("task", task_name, self._concurrency, key=key))
+        for unit, rate in self._own_rates.items():
+            name = task_name if len(self._own_rates) == 1 else f"{task_name}/{unit}"
+            needs.append(RateLimit(name, rate, _SECONDS[unit]).fixed_need())
+        plan = Plan(in_order(needs), self._on_conflict, self._wait_timeout)
+        self._plans[task_name, group] = plan
+        return plan
+
+    def _optional(self, option: str, check: Callable[[object, str], float]) -> float | None:
+        value = self.options.get(option)
+        return None if value is None else check(value, f"{option} of {self._owner}")
+
+    def _checked_on_conflict(self) -> OnConflict:
+        choice: OnConflict = self.options.get("on_conflict", "wait")
+        if choice not in get_args(OnConflict):
+            raise ConfigurationError(
+                f"on_conflict of {self._owner} must be 'wait', 'skip' or 'latest', not {choice!r}."
+            )
+        return choice
+
+    def _add_mutex(self, name: object) -> None:
+        what = f"The mutex of {self._owner}"
+        if callable(name):
+            function = self.arguments.function(name, what)
+            self._computed.append(lambda values: _mutexes(function(values)))
+        elif not isinstance(name, str) or not name:
+            raise ConfigurationError(
+                f"{what} must be a name, a template such as 'deploy-{{env}}', a function or a "
+                f"list of those, not {name!r}."
+            )
+        elif any(field is not None for _, field, _, _ in parse_template(name, what)):
+            fill, family = self.arguments.template(name, what), name
+            self._computed.append(lambda values: [mutex_need(fill(values), family)])
+        else:
+            self._fixed.append(mutex_need(name.format(), None))
+
+    def _add_semaphore(self, semaphore: object) -> None:
+        if not isinstance(semaphore, Semaphore):
+            raise ConfigurationError(
+                f"semaphore of {self._owner} must be a Semaphore, such as Semaphore('db', 10), or "
+                f"a list of them, not {semaphore!r}. A RateLimit goes in throttle=."
+            )
+        self._add_limit(semaphore)
+
+    def _add_throttle(self, throttle: object) -> None:
+        if isinstance(throttle, RateLimit) and throttle.scope == "process":
+            raise ConfigurationError(
+                f"throttle of {self._owner} counts starts over all workers, but {throttle} has "
+                "scope='process'. Drop the scope, or use it in the task, with rate_limit()."
+            )
+        if isinstance(throttle, RateLimit):
+            self._add_limit(throttle)
+        elif isinstance(throttle, str) and (found := _RATE.fullmatch(throttle)):
+            rate = checks.positive(float(found[1]), f"throttle of {self._owner}")
+            self._own_rates[found[2]] = min(rate, self._own_rates.get(found[2], rate))
+        else:
+            raise ConfigurationError(
+                f"throttle of {self._owner} must be a RateLimit, text such as '100/m' (with s, m, "
+                f"h or d), or a list of those, not {throttle!r}."
+            )
+
+    def _add_limit(self, limit: Limit) -> None:
+        if limit.is_fixed:
+            self._fixed.append(limit.fixed_need())
+            return
+        where = f"of {limit} on {self._owner}"
+        key = self._key(limit, f"The key {where}")
+        size = self._number(limit.declared_size, f"The size {where}")
+        cost = self._number(limit.declared_cost, f"The cost {where}")
+        if not callable(limit.declared_size) and not callable(limit.declared_cost):
+            in_order([limit.need(None, limit.declared_size, limit.declared_cost)])
+        self._computed.append(lambda values: [limit.need(key(values), size(values), cost(values))])
+
+    def _key(self, limit: Limit, what: str) -> Callable[[Values], str | None]:
+        if limit.key_source is None:
+            return lambda _: limit.fixed_key
+        if isinstance(limit.key_source, str):
+            return self.arguments.template(limit.key_source, what)
+        function = self.arguments.function(limit.key_source, what)
+
+        def key(values: Values) -> str:
+            if (value := function(values)) is None:
+                raise ConfigurationError(f"{what} came out as None; return an id or a name.")
+            return key_text(value)
+
+        return key
+
+    def _number(self, source: Any, what: str) -> Callable[[Values], object]:
+        return self.arguments.function(source, what) if callable(source) else lambda _: source
+
+
+def _mutexes(names: object) -> list[Need]:
+    several = names if isinstance(names, (list, set, frozenset)) else [names]
+    return [mutex_need(name) for name in several]

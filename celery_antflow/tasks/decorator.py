@@ -1,0 +1,149 @@
+"""`@limited_task`."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, Concatenate, Literal, ParamSpec, Protocol, TypeVar, overload
+
+from celery import shared_task
+from celery.local import Proxy
+
+from celery_antflow.calls import event_loop
+from celery_antflow.calls.limits import RateLimit, Semaphore
+from celery_antflow.errors import ConfigurationError
+from celery_antflow.needs import OnConflict
+from celery_antflow.tasks.arguments import Arguments
+from celery_antflow.tasks.declaration import OPTIONS, Declaration, likely_option
+from celery_antflow.tasks.guard import refuse_shared_rate
+from celery_antflow.tasks.setup import wrap_celery
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+_R_co = TypeVar("_R_co", covariant=True)
+
+_Name = str | Callable[..., object]
+
+
+class LimitedTask(Protocol[_P, _R_co]):
+    """For type checkers: a Celery task that keeps its function's parameters."""
+
+    name: str
+
+    def __call__(self, *args: _P.args, **kwargs: _P.kwargs) -> _R_co: ...
+    def delay(self, *args: _P.args, **kwargs: _P.kwargs) -> Any: ...
+    def delay_on_commit(self, *args: _P.args, **kwargs: _P.kwargs) -> None: ...
+    def si(self, *args: _P.args, **kwargs: _P.kwargs) -> Any: ...
+    def __getattr__(self, name: str) -> Any: ...
+
+
+class _Decorator(Protocol):
+    def __call__(self, function: Callable[_P, _R], /) -> LimitedTask[_P, _R]: ...
+
+
+class _BoundDecorator(Protocol):
+    def __call__(self, function: Callable[Concatenate[Any, _P], _R], /) -> LimitedTask[_P, _R]: ...
+
+
+@overload
+def limited_task(function: Callable[_P, _R], /, **options: Any) -> LimitedTask[_P, _R]: ...
+
+
+@overload
+def limited_task(*, bind: Literal[True], **options: Any) -> _BoundDecorator: ...
+
+
+@overload
+def limited_task(
+    *,
+    concurrency: int | None = None,
+    mutex: _Name | Sequence[_Name] | None = None,
+    semaphore: Semaphore | Sequence[Semaphore] | None = None,
+    throttle: RateLimit | str | Sequence[RateLimit | str] | None = None,
+    on_conflict: OnConflict = "wait",
+    wait_timeout: float | None = None,
+    call_concurrency: int | None = None,
+    call_rate: float | None = None,
+    call_rate_period: float = 60.0,
+    call_rate_burst: float | None = None,
+    app: Any = None,
+    bind: Literal[False] = False,
+    **options: Any,
+) -> _Decorator: ...
+
+
+def limited_task(function: Any = None, /, *, app: Any = None, **options: Any) -> Any:
+    """Celery's `shared_task`, with limits. It takes `async def` functions too.
+
+    concurrency: at most this many calls run at once, over all workers of the group.
+    mutex: names with one holder at a time: text, templates such as "deploy-{env}", or functions.
+    semaphore: `Semaphore`s to hold while the call runs.
+    throttle: how often calls may start, over all workers: `RateLimit`s, or text such as "100/m".
+    on_conflict: what a call does when its mutex is taken: "wait", "skip" or "latest".
+    wait_timeout: seconds that a call may wait before it fails with `WaitTimeout`.
+    call_concurrency, call_rate, call_rate_period, call_rate_burst: what the bare
+        `concurrency_limit()` and `rate_limit()` mean inside the task.
+    app: registers the task as `app.task` does.
+
+    Every other option is Celery's.
+    """
+    if function is None:
+        return functools.partial(limited_task, app=app, **options)
+    _check_function(function)
+    _check_celery_options(options, function.__name__)
+    is_bound = bool(options.get("bind"))
+    ours = {name: options.pop(name) for name in OPTIONS if name in options}
+    options["antflow_declaration"] = Declaration(ours, Arguments(function, is_bound=is_bound))
+    if inspect.iscoroutinefunction(function):
+        options["antflow_coroutine"] = function if is_bound else staticmethod(function)
+        function = _blocking(function)
+    wrap_celery()
+    return (shared_task if app is None else app.task)(**options)(function)
+
+
+def register_function(function: Callable[..., Any], *, app: Any = None, **options: Any) -> Any:
+    """Return a task for a module-level function, `async def` too, named as Celery would."""
+    name = getattr(function, "__qualname__", "")
+    if not inspect.isfunction(function) or not name.isidentifier():
+        raise ConfigurationError(
+            f"{name or function!r} cannot be a task, because workers could not find it by name. "
+            "Use a function defined with `def` at the top level of a module."
+        )
+    return limited_task(function, app=app, **options)
+
+
+def _blocking(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Celery wraps `run` in `autoretry_for` and more, and all of that expects a plain function."""
+
+    @functools.wraps(function)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        return event_loop.run(lambda: function(*args, **kwargs))
+
+    # Celery's check of a call's arguments does not follow `__wrapped__`.
+    vars(run)["__signature__"] = inspect.signature(function)
+    vars(run).pop("_is_coroutine_marker", None)
+    return run
+
+
+def _check_function(function: object) -> None:
+    # Asking a task's proxy anything would finalize its app.
+    if issubclass(type(function), Proxy) or hasattr(function, "apply_async"):
+        raise ConfigurationError(
+            "@limited_task was put on something that is a task already. Use it in place of "
+            "@app.task or @shared_task, or limit that task through task_annotations."
+        )
+    if not callable(function):
+        raise ConfigurationError(
+            f"@limited_task takes its options by name, as in concurrency=3, but got {function!r}."
+        )
+
+
+def _check_celery_options(options: dict[str, Any], owner: str) -> None:
+    refuse_shared_rate(options.get("rate_limit"), owner)
+    # Celery makes an attribute of any option, so a misspelt limit would be ignored in silence.
+    for name in options.keys() - OPTIONS:
+        if (meant := likely_option(name)) and not hasattr(options.get("base"), name):
+            raise ConfigurationError(
+                f"{owner} has the unknown option {name}=. Did you mean {meant}=?"
+            )

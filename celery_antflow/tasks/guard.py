@@ -1,0 +1,94 @@
+"""Puts a task's limits around the calls that do not come through a worker's gate."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+from celery import Task
+
+from celery_antflow.calls import running
+from celery_antflow.calls.limits import RateLimit
+from celery_antflow.errors import ConfigurationError
+from celery_antflow.tasks import local_calls
+from celery_antflow.tasks.arguments import Arguments
+from celery_antflow.tasks.declaration import Declaration
+
+# These call a task directly and cannot await it. `chunks` is built on them.
+_CELERY_CALLERS = ("celery.map", "celery.starmap")
+
+
+def adopt(task_class: Any) -> None:
+    """Read a task's `antflow` annotation, and guard the task if it has limits. Idempotent."""
+    refuse_shared_rate(task_class.rate_limit, task_class.__name__)
+    annotation = getattr(task_class, "antflow", None)
+    if annotation is not None and vars(task_class).get("_antflow_read") is not annotation:
+        task_class.antflow_declaration = _annotated(task_class, annotation)
+        task_class._antflow_read = annotation
+    if getattr(task_class, "antflow_declaration", None) is not None:
+        guard(task_class)
+
+
+def refuse_shared_rate(rate_limit: object, owner: str) -> None:
+    if isinstance(rate_limit, RateLimit):
+        raise ConfigurationError(
+            f"rate_limit of {owner} is Celery's own option, which counts on each worker apart and "
+            "takes text such as '10/s'. For a rate over all workers, pass the RateLimit as "
+            "throttle= to @limited_task."
+        )
+
+
+def guard(task_class: Any) -> None:
+    """Give the class a `__call__` that runs outside its own and its bases'. Idempotent."""
+    if "_antflow_guarded" in vars(task_class):
+        return
+    own_call = vars(task_class).get("__call__")
+    is_customised = any(
+        "__call__" in vars(base) for base in task_class.__mro__ if base not in (Task, object)
+    )
+
+    def inner(task: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if own_call is not None:
+            return own_call(task, *args, **kwargs)
+        return super(task_class, task).__call__(*args, **kwargs)
+
+    def run(task: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        # The request is pushed already. Celery's `__call__` would hide it behind a copy.
+        return inner(task, args, kwargs) if is_customised else task.run(*args, **kwargs)
+
+    def call(task: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if task._antflow_guarded is not task_class:  # a subclass has taken the limits
+            return inner(task, args, kwargs)
+        request = task.request
+        if not request.called_directly and not request.antflow_entered:
+            request.antflow_entered = True
+            if request.is_eager:
+                return local_calls.call_eagerly(task, lambda: run(task, args, kwargs))
+            return run(task, args, kwargs)
+        if getattr(task, "antflow_declaration", None) is None:
+            return inner(task, args, kwargs)
+        if _can_await(task):
+            return local_calls.await_directly(task, args, kwargs)
+        return local_calls.call_directly(task, args, kwargs, lambda: run(task, args, kwargs))
+
+    task_class._antflow_guarded = task_class
+    task_class.__call__ = call
+
+
+def _can_await(task: Any) -> bool:
+    caller = running.task()
+    is_for_celery = caller is not None and caller.name in _CELERY_CALLERS
+    return hasattr(task, "antflow_coroutine") and not is_for_celery
+
+
+def _annotated(task_class: Any, annotation: object) -> Declaration:
+    if not isinstance(annotation, Mapping):
+        raise ConfigurationError(
+            f"The antflow annotation of {task_class.name} must be a dict of options, such as "
+            f"{{'concurrency': 4}}, not {annotation!r}."
+        )
+    if declared := vars(task_class).get("antflow_declaration"):
+        return Declaration({**declared.options, **annotation}, declared.arguments)
+    is_bound = not isinstance(inspect.getattr_static(task_class, "run"), staticmethod)
+    return Declaration(annotation, Arguments(task_class.run, is_bound=is_bound))

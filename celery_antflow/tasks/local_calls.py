@@ -1,0 +1,129 @@
+"""Calls that pass no gate: direct ones, `apply()` and eager mode. They wait in the caller."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from celery.exceptions import Ignore
+
+from celery_antflow.calls import running, stacks
+from celery_antflow.calls.hold import Hold
+from celery_antflow.calls.snooze import Snooze
+from celery_antflow.errors import CallDropped
+from celery_antflow.needs import Plan
+from celery_antflow.store import clock
+from celery_antflow.stores import current_worker, store_for
+from celery_antflow.tasks.plans import plan_for
+from celery_antflow.tasks.publishing import LIMITS_HEADER
+
+
+class Dropped(Ignore):
+    """Ends an eager call that was dropped, without the callbacks of a failure."""
+
+
+def call_eagerly(task: Any, body: Callable[[], Any]) -> Any:
+    """Run the call whose request `apply()` has pushed."""
+    request = task.request
+    headers = dict(request.headers or {})
+    # Out of the headers, as on a worker, so that passing those on does not pass the limits on.
+    if limits := headers.pop(LIMITS_HEADER, None):
+        request.antflow_limits, request.headers = limits, headers or None
+    own = {LIMITS_HEADER: limits, "retries": request.retries}
+    call = _LocalCall(task, request.args, request.kwargs, own, is_nested=len(stacks.tasks()) > 1)
+    try:
+        call.hold.take()
+    except CallDropped as dropped:
+        raise Dropped(str(dropped)) from None
+    return call.run(request, body)
+
+
+def call_directly(
+    task: Any, args: Sequence[Any], kwargs: Mapping[str, Any], body: Callable[[], Any]
+) -> Any:
+    call = _LocalCall(task, args, kwargs, {}, is_nested=bool(stacks.tasks()))
+    with stacks.pushed(task, **_direct_request(args, kwargs)) as request:
+        call.hold.take()
+        return call.run(request, body)
+
+
+async def await_directly(task: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    call = _LocalCall(task, args, kwargs, {}, is_nested=bool(stacks.tasks()))
+    with stacks.pushed(task, **_direct_request(args, kwargs)) as request:
+        surroundings = running.Surroundings()
+    with surroundings.entered():
+        await call.hold.take_async()
+        return await call.run_async(request, lambda: task.antflow_coroutine(*args, **kwargs))
+
+
+def _direct_request(args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    return {"args": args, "kwargs": kwargs, "snoozes": 0, "antflow_entered": True}
+
+
+class _LocalCall:
+    def __init__(
+        self,
+        task: Any,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        headers: Mapping[str, Any],
+        *,
+        is_nested: bool,
+    ) -> None:
+        self._task = task
+        worker = current_worker()
+        group = worker.group if worker else task.app.conf.get("antflow_worker_group") or "default"
+        plan = plan_for(task, args, kwargs, headers, group)
+        self._throttles = Plan(tuple(need for need in plan.needs if need.per is not None))
+        self._is_urgent = is_nested or bool(running.permits_held())
+        self.hold = self._hold(plan, self._is_urgent)
+
+    def run(self, request: Any, body: Callable[[], Any]) -> Any:
+        """Run the body, again after each snooze, and give back the permits that were taken."""
+        try:
+            request.antflow_permit = self.hold.permit or request.antflow_permit
+            while True:
+                try:
+                    result = body()
+                    break
+                except Snooze as snooze:
+                    seconds = snooze.seconds
+                clock.sleep(store_for(self._task.app), seconds)
+                self._hold(self._throttles, urgent=True).take()
+                request.snoozes += 1
+        except BaseException:
+            self.hold.give_back(is_failing=True)
+            raise
+        self.hold.give_back(is_failing=False)
+        return result
+
+    async def run_async(self, request: Any, body: Callable[[], Any]) -> Any:
+        try:
+            request.antflow_permit = self.hold.permit or request.antflow_permit
+            while True:
+                try:
+                    result = await body()
+                    break
+                except Snooze as snooze:
+                    seconds = snooze.seconds
+                await self._sleep(seconds)
+                await self._hold(self._throttles, urgent=True).take_async()
+                request.snoozes += 1
+        except BaseException:
+            await self.hold.give_back_async(is_failing=True)
+            raise
+        await self.hold.give_back_async(is_failing=False)
+        return result
+
+    async def _sleep(self, seconds: float) -> None:
+        store = store_for(self._task.app)
+        if store.is_in_memory:
+            await asyncio.to_thread(clock.sleep, store, seconds)
+        else:
+            await asyncio.sleep(seconds)
+
+    def _hold(self, plan: Plan, urgent: bool) -> Hold:
+        task, current = self._task, running.task()
+        task_id = None if current is None else current.request.id
+        return Hold(task.app, plan, label=task.name, task_id=task_id, urgent=urgent, reentrant=True)

@@ -1,0 +1,35 @@
+"""All that one call must get before it starts: its task's limits and its own."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from celery_antflow.needs import Plan, in_order
+from celery_antflow.tasks.publishing import LIMITS_HEADER, needs_in_header
+
+_NO_LIMITS = Plan()
+
+
+def is_limited(task: Any, headers: Mapping[str, Any]) -> bool:
+    declaration = getattr(task, "antflow_declaration", None)
+    return (declaration is not None and declaration.has_needs) or LIMITS_HEADER in headers
+
+
+def plan_for(
+    task: Any,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    headers: Mapping[str, Any],
+    group: str,
+) -> Plan:
+    """Raises for a malformed header, and whatever a key's own function raises."""
+    declaration = getattr(task, "antflow_declaration", None)
+    plan = _NO_LIMITS if declaration is None else declaration.plan(task.name, group, args, kwargs)
+    if own := needs_in_header(headers.get(LIMITS_HEADER)):
+        plan = replace(plan, needs=in_order((*plan.needs, *own)))
+    if plan.on_conflict != "wait" and headers.get("retries"):
+        # A retry is never dropped, and drops nobody.
+        plan = replace(plan, on_conflict="wait")
+    return plan

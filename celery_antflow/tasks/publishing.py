@@ -1,0 +1,134 @@
+"""What this package puts on a message: a delivery id, and the limits for that one call.
+
+`antflow_limits` is JSON, as text or as a table. Only `v` is required:
+
+    {"v": 1, "mutex": ["deploy-prod"],
+     "semaphore": [{"name": "db", "size": 10, "cost": 1, "key": null, "scope": "global"}]}
+"""
+
+from __future__ import annotations
+
+import functools
+import json
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from celery_antflow.calls.limits import Limit, Semaphore, mutex_need
+from celery_antflow.errors import ConfigurationError
+from celery_antflow.needs import Need, in_order
+from celery_antflow.tasks.declaration import OPTIONS, listed
+
+DELIVERY_HEADER = "antflow_id"
+LIMITS_HEADER = "antflow_limits"
+FORMAT = 1
+
+PER_CALL_OPTIONS = frozenset({"mutex", "semaphore"})
+_TASK_ONLY_OPTIONS = frozenset(OPTIONS) - PER_CALL_OPTIONS
+# A retry carries the header as an option, so that `retry(headers=...)` cannot drop it.
+_OUR_OPTIONS = frozenset({*OPTIONS, LIMITS_HEADER})
+
+
+def delivery_id() -> str:
+    return os.urandom(12).hex()
+
+
+def move_limits_to_headers(options: dict[str, Any]) -> None:
+    """Check a call's `mutex=` and `semaphore=`, and replace them with the header."""
+    headers = options.get("headers") or {}
+    if _OUR_OPTIONS.isdisjoint(options) and LIMITS_HEADER not in headers:
+        return
+    if misplaced := sorted(_TASK_ONLY_OPTIONS.intersection(options)):
+        raise ConfigurationError(
+            f"{misplaced[0]}= cannot be set for one call; only mutex= and semaphore= can. "
+            "Set it on the task, with @limited_task or task_annotations."
+        )
+    needs = in_order(
+        [
+            *needs_in_header(headers.get(LIMITS_HEADER)),
+            *needs_in_header(options.pop(LIMITS_HEADER, None)),
+            *map(mutex_need, map(_mutex_name, listed(options.pop("mutex", None)))),
+            *map(_semaphore_need, listed(options.pop("semaphore", None))),
+        ]
+    )
+    if needs:
+        options["headers"] = {**headers, LIMITS_HEADER: _encode(needs)}
+
+
+def needs_in_header(header: object) -> tuple[Need, ...]:
+    if header is None:
+        return ()
+    # Long ones stay out of the cache, which must not grow with what senders send.
+    is_short_text = isinstance(header, str) and len(header) < 1024
+    return _decode_cached(header) if is_short_text else _decode(header)
+
+
+def _encode(needs: tuple[Need, ...]) -> str:
+    record: dict[str, Any] = {"v": FORMAT}
+    for need in needs:
+        entry: object = need.name
+        if need.kind == "semaphore":
+            scope = "worker" if need.per_worker else None
+            fields = {"size": need.size, "cost": need.cost, "key": need.key, "scope": scope}
+            entry = {"name": need.name} | {k: v for k, v in fields.items() if v is not None}
+        record.setdefault(need.kind, []).append(entry)
+    return json.dumps(record, separators=(",", ":"))
+
+
+def _decode(header: object) -> tuple[Need, ...]:
+    try:
+        record = json.loads(header) if isinstance(header, (str, bytes)) else header
+    except (ValueError, RecursionError):
+        record = None
+    if not isinstance(record, Mapping) or "v" not in record:
+        raise ConfigurationError(
+            f"The {LIMITS_HEADER} header must be JSON such as "
+            f'{{"v": {FORMAT}, "mutex": ["deploy-prod"]}}, not {header!r:.80}.'
+        )
+    _check_format(record, {"mutex", "semaphore"}, f"The {LIMITS_HEADER} header")
+    return in_order(
+        [
+            *map(mutex_need, map(_mutex_name, listed(record.get("mutex")))),
+            *map(_semaphore_need, listed(record.get("semaphore"))),
+        ]
+    )
+
+
+_decode_cached = functools.lru_cache(maxsize=256)(_decode)
+
+
+def _mutex_name(name: object) -> object:
+    if isinstance(name, (bool, Mapping, list, Limit)):
+        raise ConfigurationError(
+            f"mutex= takes a name such as 'deploy-prod', or a list of names, not {name!r:.80}."
+        )
+    return name
+
+
+def _semaphore_need(semaphore: object) -> Need:
+    # A signature that has been through JSON holds what `Semaphore.__json__` returned.
+    if isinstance(semaphore, Mapping) and "name" in semaphore and "size" in semaphore:
+        record = semaphore
+        _check_format(record, {"name", "size", "cost", "key", "scope"}, "A call's semaphore")
+        limit = Semaphore(record["name"], record["size"], scope=record.get("scope", "global"))
+        limit = limit.cost(record.get("cost", 1))
+        semaphore = limit if record.get("key") is None else limit.key(record["key"])
+    if not isinstance(semaphore, Semaphore):
+        raise ConfigurationError(
+            "semaphore= takes a Semaphore, such as Semaphore('db', 10), or a list of them, "
+            f"not {semaphore!r:.80}."
+        )
+    return semaphore.fixed_need()
+
+
+def _check_format(record: Mapping[str, Any], fields: set[str], what: str) -> None:
+    if record.get("v", FORMAT) != FORMAT:
+        raise ConfigurationError(
+            f"{what} is in format {record['v']!r:.20}, and this release reads format {FORMAT}. "
+            "Upgrade celery-antflow on workers before senders."
+        )
+    if unknown := record.keys() - fields - {"v"}:
+        raise ConfigurationError(
+            f"{what} has the unknown field {unknown.pop()!r:.40}. "
+            f"The fields are: {', '.join(sorted(fields))}."
+        )
