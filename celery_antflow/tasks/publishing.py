@@ -4,6 +4,9 @@
 
     {"v": 1, "mutex": ["deploy-prod"],
      "semaphore": [{"name": "db", "size": 10, "cost": 1, "key": null, "scope": "global"}]}
+
+Where a person can set only headers, as in django-celery-beat's admin, a sender also takes
+`antflow_mutex` and `antflow_semaphore` there, for `mutex=` and `semaphore=`.
 """
 
 from __future__ import annotations
@@ -27,6 +30,7 @@ PER_CALL_OPTIONS = frozenset({"mutex", "semaphore"})
 _TASK_ONLY_OPTIONS = frozenset(OPTIONS) - PER_CALL_OPTIONS
 # A retry carries the header as an option, so that `retry(headers=...)` cannot drop it.
 _OUR_OPTIONS = frozenset({*OPTIONS, LIMITS_HEADER})
+_OUR_HEADERS = frozenset({LIMITS_HEADER, "antflow_mutex", "antflow_semaphore"})
 
 
 def delivery_id() -> str:
@@ -36,23 +40,34 @@ def delivery_id() -> str:
 def move_limits_to_headers(options: dict[str, Any]) -> None:
     """Check a call's `mutex=` and `semaphore=`, and replace them with the header."""
     headers = options.get("headers") or {}
-    if _OUR_OPTIONS.isdisjoint(options) and LIMITS_HEADER not in headers:
+    if _OUR_OPTIONS.isdisjoint(options) and _OUR_HEADERS.isdisjoint(headers):
         return
     if misplaced := sorted(_TASK_ONLY_OPTIONS.intersection(options)):
         raise ConfigurationError(
             f"{misplaced[0]}= cannot be set for one call; only mutex= and semaphore= can. "
             "Set it on the task, with @limited_task or task_annotations."
         )
+    headers = dict(headers)
     needs = in_order(
         [
-            *needs_in_header(headers.get(LIMITS_HEADER)),
+            *needs_in_header(headers.pop(LIMITS_HEADER, None)),
             *needs_in_header(options.pop(LIMITS_HEADER, None)),
-            *map(mutex_need, map(_mutex_name, listed(options.pop("mutex", None)))),
-            *map(_semaphore_need, listed(options.pop("semaphore", None))),
+            *_needs(headers.pop("antflow_mutex", None), headers.pop("antflow_semaphore", None)),
+            *_needs(options.pop("mutex", None), options.pop("semaphore", None)),
         ]
     )
     if needs:
-        options["headers"] = {**headers, LIMITS_HEADER: _encode(needs)}
+        headers[LIMITS_HEADER] = _encode(needs)
+    options["headers"] = headers or None
+
+
+def restore_scheduled_limits(app: Any, task_name: str, options: dict[str, Any]) -> None:
+    """django-celery-beat drops unknown options of `beat_schedule`, but names the entry."""
+    entry_name = (options.get("headers") or {}).get("periodic_task_name")
+    entry = app.conf.beat_schedule.get(entry_name) if isinstance(entry_name, str) else None
+    if entry and entry.get("task") == task_name:
+        for name in PER_CALL_OPTIONS.intersection(entry.get("options") or ()):
+            options.setdefault(name, entry["options"][name])
 
 
 def needs_in_header(header: object) -> tuple[Need, ...]:
@@ -86,23 +101,22 @@ def _decode(header: object) -> tuple[Need, ...]:
             f'{{"v": {FORMAT}, "mutex": ["deploy-prod"]}}, not {header!r:.80}.'
         )
     _check_format(record, {"mutex", "semaphore"}, f"The {LIMITS_HEADER} header")
-    return in_order(
-        [
-            *map(mutex_need, map(_mutex_name, listed(record.get("mutex")))),
-            *map(_semaphore_need, listed(record.get("semaphore"))),
-        ]
-    )
+    return in_order(_needs(record.get("mutex"), record.get("semaphore")))
 
 
 _decode_cached = functools.lru_cache(maxsize=256)(_decode)
 
 
-def _mutex_name(name: object) -> object:
+def _needs(mutexes: object, semaphores: object) -> list[Need]:
+    return [*map(_mutex_need, listed(mutexes)), *map(_semaphore_need, listed(semaphores))]
+
+
+def _mutex_need(name: object) -> Need:
     if isinstance(name, (bool, Mapping, list, Limit)):
         raise ConfigurationError(
             f"mutex= takes a name such as 'deploy-prod', or a list of names, not {name!r:.80}."
         )
-    return name
+    return mutex_need(name)
 
 
 def _semaphore_need(semaphore: object) -> Need:

@@ -25,6 +25,7 @@ from celery_antflow.tasks.publishing import (
     PER_CALL_OPTIONS,
     delivery_id,
     move_limits_to_headers,
+    restore_scheduled_limits,
 )
 
 _ADD_INSTALL = "Add celery_antflow.install(app) where the Celery app is created."
@@ -87,15 +88,16 @@ def _wrap_bind(original: Any) -> Any:
 
 def _wrap_send_task(original: Any) -> Any:
     @functools.wraps(original)
-    def send_task(self: Any, *args: Any, **options: Any) -> Any:
+    def send_task(self: Any, name: str, *args: Any, **options: Any) -> Any:
         if getattr(self, "antflow_stamps_messages", False):
+            restore_scheduled_limits(self, name, options)
             move_limits_to_headers(options)
             options["headers"] = {**(options.get("headers") or {}), DELIVERY_HEADER: delivery_id()}
-        elif any(options.get(name) is not None for name in PER_CALL_OPTIONS):
+        elif any(options.get(option) is not None for option in PER_CALL_OPTIONS):
             raise ConfigurationError(f"This app would ignore a call's limits. {_ADD_INSTALL}")
         elif LIMITS_HEADER in options:
             move_limits_to_headers(options)
-        return original(self, *args, **options)
+        return original(self, name, *args, **options)
 
     return send_task
 
