@@ -1,0 +1,1 @@
+"""Seeing and steering: status, the command line, the Flower page and metrics."""

@@ -1,0 +1,26 @@
+"""Limits as operators write them."""
+
+from __future__ import annotations
+
+from typing import get_args
+
+from celery_antflow.errors import ConfigurationError
+from celery_antflow.needs import Kind
+
+
+def is_limit(text: str) -> bool:
+    kind, colon, _ = text.partition(":")
+    return bool(colon) and kind in get_args(Kind)
+
+
+def check_limit(text: str) -> str:
+    if not isinstance(text, str) or not is_limit(text):
+        raise ConfigurationError(
+            f"{text!r} is not a limit. Write it as `antflow limits` prints it, such as "
+            "mutex:deploy-prod, task:shop.deploy, semaphore:tenant[acme] or rate:openai-requests."
+        )
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise ConfigurationError(f"The limit {text!a} is not valid Unicode text.") from None
+    return text

@@ -1,0 +1,119 @@
+"""What `status` and `control` return."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from datetime import datetime, timezone
+from typing import Literal
+
+from celery_antflow import reasons
+from celery_antflow.store.overview import Record
+from celery_antflow.store.records import queue_of
+
+State = Literal["pending", "running", "snoozed"]
+
+
+@dataclass(frozen=True)
+class CallStatus:
+    """A call that the store holds."""
+
+    state: State
+    message: str
+    #: Its place in the line that it waits in, from 1.
+    position: int | None
+    #: When it came into this state, by the store's clock.
+    since: datetime
+    #: Seconds since then.
+    elapsed: float
+    #: None for a `with` block outside any task.
+    task_id: str | None
+    name: str
+    #: The limit that it waits for.
+    limit: str | None
+    #: The limits that it has permits of.
+    holds: tuple[str, ...]
+    #: None for a `with` block or a direct call, which waits in its caller's process.
+    queue: str | None
+    #: The worker, or other process, that has it.
+    worker: str | None
+
+    @classmethod
+    def from_record(cls, call: Record) -> CallStatus:
+        return cls(
+            state=call["state"] if call["state"] in ("running", "snoozed") else "pending",
+            message=_message(call),
+            position=call["ahead"] + 1 if "ahead" in call else None,
+            since=_moment(call["since"]),
+            elapsed=_seconds_since(call["since"], call),
+            task_id=call.get("task_id"),
+            name=call.get("name", ""),
+            limit=call.get("limit"),
+            holds=tuple(call["holds"]),
+            queue=queue_of(call["route"]) if "route" in call else None,
+            worker=call.get("node"),
+        )
+
+
+@dataclass(frozen=True)
+class LimitStatus:
+    """A limit that is in use, or that an operator has changed."""
+
+    id: str
+    #: The id without its key; for a mutex, its template.
+    family: str
+    #: What counts now. None for an idle limit that is only paused.
+    size: float | None
+    #: The size in the code. None while no call uses the limit.
+    declared: float | None
+    #: For a rate, the seconds in which `size` units pass.
+    per: float | None
+    #: Units granted; for a rate, those in its bucket.
+    used: float
+    holders: int
+    waiting: int
+    #: Seconds for which the head of its line has waited.
+    longest_wait: float | None
+    paused: bool
+    #: An operator's size, and when it runs out.
+    override: float | None
+    override_until: datetime | None
+    #: When a rate's `backoff` ends.
+    backoff_until: datetime | None
+
+    @classmethod
+    def from_record(cls, limit: Record) -> LimitStatus:
+        return cls(
+            id=limit["id"],
+            family=limit.get("family", limit["id"]),
+            size=limit.get("size"),
+            declared=limit.get("declared"),
+            per=limit.get("per"),
+            used=round(limit.get("used", 0), 3),
+            holders=limit.get("holders", 0),
+            waiting=limit.get("waiting", 0),
+            longest_wait=_seconds_since(limit["since"], limit) if "since" in limit else None,
+            paused=limit.get("paused", False),
+            override=limit.get("override"),
+            override_until=_moment(limit["expires"]) if "expires" in limit else None,
+            backoff_until=_moment(limit["resume_at"]) if "resume_at" in limit else None,
+        )
+
+
+def _message(call: Record) -> str:
+    if "fate" in call:
+        return f"Dropped ({call['fate'].replace('_', ' ')}); a worker has yet to report it"
+    if "limit" in call:
+        return reasons.waiting_for_limit(call["limit"], call["size"])
+    if call["state"] == "running":
+        return f"Running on {call.get('node', 'a worker that is gone')}"
+    if call["state"] == "snoozed":
+        return f"Snoozed until {_moment(call['wakes']):%Y-%m-%d %H:%M:%S} UTC"
+    return reasons.waiting_for_worker(queue_of(call["route"]))
+
+
+def _moment(milliseconds: float) -> datetime:
+    return datetime.fromtimestamp(milliseconds / 1000, timezone.utc)
+
+
+def _seconds_since(milliseconds: float, record: Record) -> float:
+    return float(max(0, record["now"] - milliseconds) / 1000)

@@ -1,0 +1,70 @@
+-- What operators see of some calls. Changes nothing.
+-- in:  ids; or tag, and after (a call id); or cursor, to scan for the calls that are not owned,
+--      asleep or in a line
+-- out: {now, calls, cursor}
+--! include core
+
+local MOST_TAGGED = 100
+
+-- The per-worker need that every worker of the call's route is out of, if there is one.
+local function scarce_need(call)
+  local workers = command('SMEMBERS', PREFIX .. 'workers:' .. call.route)
+  for _, need in ipairs(#workers > 0 and call.per_worker or {}) do
+    local full
+    for _, id in ipairs(workers) do
+      full = Limit.find(need.id .. '@' .. Lease.find(id).node)
+      if full and Limit.delay(full, full.active, need.cost) == 0 then full = nil end
+      if not full then break end
+    end
+    if full then return need.id, Limit.rule(full).size end
+  end
+end
+
+local function line_key(call)
+  if call.line then return PREFIX .. 'line:' .. call.line end
+  if call.obstacle then return PREFIX .. 'urgent:' .. call.obstacle end
+  if call.state ~= 'ready' then return nil end
+  return call.per_worker and Ready.lane_key(call) or PREFIX .. 'ready:' .. call.route
+end
+
+local function describe(call)
+  local limit, lease = Call.blocker(call), call.lease and Lease.find(call.lease)
+  local seen = {
+    id = call.id, task_id = call.task_id, name = call.name, state = call.state, route = call.route,
+    since = call.since, rank = call.rank, fate = call.fate, hold = call.hold and true,
+    node = lease and lease.node, holds = {},
+  }
+  if limit then seen.limit, seen.size = limit.id, Limit.rule(limit).size end
+  if call.state == 'ready' then
+    seen.staffed = Lease.is_staffed(call.route)
+    if call.per_worker then seen.limit, seen.size = scarce_need(call) end
+  end
+  local key = line_key(call)
+  seen.ahead = key and command('ZRANK', key, Line.member(call)) or nil
+  if call.state == 'snoozed' then
+    seen.wakes = tonumber(command('ZSCORE', PREFIX .. 'timers', 'wake:' .. call.id))
+  end
+  for _, need in ipairs(call.needs) do
+    if need.held == 'granted' or need.held == 'active' then table.insert(seen.holds, need.id) end
+  end
+  return seen
+end
+
+local ids, cursor = input.ids or {}, nil
+if input.tag then
+  ids = Call.tagged(input.tag, input.after, MOST_TAGGED)
+elseif input.cursor then
+  local page = command('HSCAN', PREFIX .. 'calls', input.cursor, 'COUNT', 200)
+  cursor = tostring(page[1])
+  for i = 1, #page[2], 2 do
+    local call = Call.find(page[2][i])
+    if not (call.lease or call.line or call.state == 'snoozed') then ids[#ids + 1] = call.id end
+  end
+end
+
+local calls = {}
+for _, id in ipairs(ids) do
+  local call = Call.find(id)
+  if call then calls[#calls + 1] = describe(call) end
+end
+return encode({now = math.floor(now), calls = calls, cursor = cursor})

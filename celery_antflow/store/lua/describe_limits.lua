@@ -1,0 +1,41 @@
+-- What operators see of some limits. Changes nothing.
+-- in:  ids
+-- out: {now, limits}: those that are in use, or have a bucket or an operator's value
+--! include core
+
+local function override_for(name)
+  local override = decode(command('HGET', PREFIX .. 'overrides', name) or '{}')
+  if (override.expires or NEVER) <= now then override.size, override.expires = nil, nil end
+  return override
+end
+
+local function waiting_since(limit)
+  local since
+  for line, _ in pairs({line = limit.waiting, urgent = limit.urgent}) do
+    local head = Line.call_of(command('ZRANGE', PREFIX .. line .. ':' .. limit.id, 0, 0)[1])
+    since = math.min(since or NEVER, head.since)
+  end
+  return since
+end
+
+local function describe(id)
+  local limit, own = Limit.find(id), override_for(id)
+  if not limit then
+    if not next(own) then return nil end
+    return {id = id, size = own.size, override = own.size, expires = own.expires, paused = own.paused}
+  end
+  local rule = Limit.rule(limit)
+  local override = own.size and own or override_for(limit.family or id)
+  return {
+    id = id, family = limit.family, size = rule.size, declared = limit.size, per = limit.per,
+    paused = rule.paused, override = override.size, expires = override.expires,
+    used = limit.per and (limit.level or 0) or limit.used, holders = limit.holders,
+    waiting = (limit.waiting or 0) + (limit.urgent or 0), since = waiting_since(limit),
+    resume_at = (limit.resume_at or 0) > now and limit.resume_at or nil,
+    in_use = (limit.holders or limit.waiting or limit.urgent) and true,
+  }
+end
+
+local limits = {}
+for _, id in ipairs(input.ids) do limits[#limits + 1] = describe(id) end
+return encode({now = math.floor(now), limits = limits})
