@@ -33,3 +33,10 @@ def waiting_for_limit(limit_id: str, size: float) -> str:
 
 def waiting_for_worker(queue: str) -> str:
     return f"Waiting for a worker on queue {queue}"
+
+
+def printable(text: str) -> str:
+    """Spell out what would break a line or steer a terminal, as a shell's `$'...'` reads it."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)

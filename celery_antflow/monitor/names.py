@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import re
 from typing import get_args
 
 from celery_antflow.errors import ConfigurationError
 from celery_antflow.needs import Kind
+
+_KEY = re.compile(r"(?<!\\)\[(?:\\.|[^\\\]])*\]", re.DOTALL)
 
 
 def is_limit(text: str) -> bool:
@@ -23,4 +26,7 @@ def check_limit(text: str) -> str:
         text.encode()
     except UnicodeEncodeError:
         raise ConfigurationError(f"The limit {text!a} is not valid Unicode text.") from None
-    return text
+    if text.startswith("mutex:"):
+        return text
+    # Keys are often mail addresses, and a shell eats the backslash that their `@` is printed with.
+    return _KEY.sub(lambda key: re.sub(r"(\\.)|@", lambda at: at[1] or r"\@", key[0]), text)

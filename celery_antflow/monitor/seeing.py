@@ -38,7 +38,7 @@ def limits(
     *, offset: int = 0, count: int = PAGE_SIZE, app: Celery | None = None
 ) -> list[LimitStatus]:
     """Return a page of the limits that are in use or overridden, longest wait first."""
-    _check_page(offset, count)
+    check_page(offset, count)
     page = itertools.islice(overview_of(app).limits(offset), count)
     return [LimitStatus.from_record(limit) for limit in page]
 
@@ -55,15 +55,24 @@ def list_calls(
 
     With `limit`, its holders and then its waiters.
     """
-    _check_page(offset, count)
+    check_page(offset, count)
+    return list(itertools.islice(walk_calls(limit, state, offset=offset, app=app), count))
+
+
+def walk_calls(
+    limit: str | None = None,
+    state: State | None = None,
+    *,
+    offset: int = 0,
+    app: Celery | None = None,
+) -> Iterator[CallStatus]:
     if state not in (None, *get_args(State)):
         raise ConfigurationError(f"state must be pending, running or snoozed, not {state!r}.")
     pager = _Pager(overview_of(app), state, offset)
-    calls = pager.everything() if limit is None else pager.of_limit(check_limit(limit))
-    return list(itertools.islice(calls, count))
+    return pager.everything() if limit is None else pager.of_limit(check_limit(limit))
 
 
-def _check_page(offset: int, count: int) -> None:
+def check_page(offset: int, count: int) -> None:
     if offset < 0 or count < 0:
         raise ConfigurationError(f"offset and count must be 0 or more, not {offset} and {count}.")
 

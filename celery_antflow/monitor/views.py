@@ -36,6 +36,8 @@ class CallStatus:
     queue: str | None
     #: The worker, or other process, that has it.
     worker: str | None
+    #: It has all its permits, and no worker consumes its queue.
+    unstaffed: bool
 
     @classmethod
     def from_record(cls, call: Record) -> CallStatus:
@@ -51,6 +53,7 @@ class CallStatus:
             holds=tuple(call["holds"]),
             queue=queue_of(call["route"]) if "route" in call else None,
             worker=call.get("node"),
+            unstaffed=call.get("staffed") is False,
         )
 
 
@@ -97,6 +100,29 @@ class LimitStatus:
             override_until=_moment(limit["expires"]) if "expires" in limit else None,
             backoff_until=_moment(limit["resume_at"]) if "resume_at" in limit else None,
         )
+
+
+@dataclass(frozen=True)
+class StageStatus:
+    name: str
+    waiting: int
+    running: int
+    snoozed: int
+
+
+@dataclass(frozen=True)
+class RunStatus:
+    """A run of a pipeline."""
+
+    id: str
+    pipeline: str
+    started: datetime
+    total: int
+    succeeded: int
+    failed: int
+    cancelled: int
+    is_done: bool
+    stages: tuple[StageStatus, ...]
 
 
 def _message(call: Record) -> str:

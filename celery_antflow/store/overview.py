@@ -64,8 +64,17 @@ class Overview:
             if (cursor := reply["cursor"]) == "0":
                 return
 
-    def limit(self, limit_id: str) -> Record | None:
-        return next(self._limits([limit_id]), None)
+    def limits_named(self, name: str) -> list[Record]:
+        """Return this limit; for a family or a per-worker limit, its most wanted members."""
+        exact = list(self._limits([name]))
+        if exact and "declared" in exact[0]:
+            return exact
+        members = (
+            limit
+            for limit in itertools.islice(self.limits(), 10 * _STRETCH)
+            if limit.get("family") == name or limit["id"].startswith(f"{name}@")
+        )
+        return exact + list(itertools.islice(members, 8))
 
     def limits(self, offset: int = 0) -> Iterator[Record]:
         """Yield limits in use, longest wait first, then idle ones with an override or a bucket."""
@@ -76,11 +85,6 @@ class Overview:
         others = self._limits(itertools.chain(overridden, buckets))
         idle = (limit for limit in others if not limit.get("in_use"))
         yield from itertools.islice(idle, max(0, offset - in_use), None)
-
-    def counters(self) -> dict[str, int]:
-        """Return the fields that `lua/lib/stats.lua` counts."""
-        fields = self._command("HGETALL", "stats")
-        return {field.decode(): int(count) for field, count in fields.items()}
 
     def _calls(self, arguments: Record) -> list[Record]:
         return _dated(self._store.call("describe_calls", arguments), "calls")

@@ -1,0 +1,52 @@
+"""Limits and times in the words that the terminal and the Flower page share."""
+
+from __future__ import annotations
+
+import itertools
+from datetime import datetime
+
+from celery_antflow.monitor.views import LimitStatus, RunStatus
+
+_UNITS = (("d", 86_400), ("h", 3600), ("m", 60), ("s", 1))
+
+
+def duration(seconds: float | None) -> str:
+    """Return the two largest units, such as `4m 10s`."""
+    if seconds is None:
+        return "-"
+    for (name, size), (next_name, next_size) in itertools.pairwise(_UNITS):
+        if seconds >= size:
+            return f"{int(seconds // size)}{name} {int(seconds % size // next_size)}{next_name}"
+    return f"{seconds:.1f}s" if seconds < 10 else f"{int(seconds)}s"
+
+
+def number(value: float) -> str:
+    return f"{round(value, 2):,.14g}"
+
+
+def moment(time: datetime) -> str:
+    return f"{time:%Y-%m-%d %H:%M:%S} UTC"
+
+
+def size(limit: LimitStatus) -> str:
+    if limit.size is None:
+        return "-"
+    return number(limit.size) + (f"/{number(limit.per)}s" if limit.per else "")
+
+
+def notes(limit: LimitStatus) -> str:
+    """Return what is unusual about a limit."""
+    found = ["paused"] if limit.paused else []
+    if limit.override is not None:
+        until = f" until {moment(limit.override_until)}" if limit.override_until else ""
+        code = f" (code: {number(limit.declared)})" if limit.declared is not None else ""
+        found.append(f"set by an operator{until}{code}")
+    if limit.backoff_until:
+        found.append(f"backing off until {moment(limit.backoff_until)}")
+    return "; ".join(found)
+
+
+def progress(run: RunStatus) -> str:
+    ends = {"failed": run.failed, "cancelled": run.cancelled}
+    others = "".join(f", {count:,} {end}" for end, count in ends.items() if count)
+    return f"{run.succeeded:,} of {run.total:,} succeeded{others}{'; done' if run.is_done else ''}"

@@ -1,0 +1,104 @@
+"""Tells monitors why a limited call waits: as an event, a signal and a log line.
+
+Flower keeps the most advanced state that it has heard of, and RECEIVED outranks PENDING. So the
+`task-received` that Celery sends ahead of the gate goes out as `task-pending`, and the real one
+comes from the worker that starts the call. That also keeps Flower's count of prefetched tasks true.
+"""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from celery import states
+from celery.events.state import Task as MonitoredTask
+from celery.signals import task_received
+
+from celery_antflow import reasons
+from celery_antflow.signals import task_blocked
+from celery_antflow.store.records import queue_of
+from celery_antflow.tasks.plans import is_limited
+
+logger = logging.getLogger("celery_antflow")
+
+# One worker may tell of a wait after another has run the call, and that late `task-pending` would
+# overwrite the result. A monitor's task takes any field of an event as an attribute, so this one
+# makes it ignore the fields of a `task-pending` that comes out of order.
+_WAIT_IS_OVER = {"result": None, "merge_rules": {**MonitoredTask.merge_rules, states.PENDING: ()}}
+
+
+class Announcer:
+    def __init__(self, consumer: Any) -> None:
+        self._tasks = consumer.app.tasks
+        self._dispatcher = consumer.event_dispatcher
+        self._send = self._dispatcher.send if self._dispatcher else None
+        self._arriving: str | None = None
+        if self._dispatcher:
+            self._dispatcher.send = self._send_as_pending
+            # Each task's strategy keeps the `send` that it was built with.
+            consumer.update_strategies()
+            task_received.connect(self._note_arrival, sender=consumer)
+        self._consumer = consumer
+
+    def close(self) -> None:
+        if self._dispatcher:
+            task_received.disconnect(self._note_arrival, sender=self._consumer)
+            self._dispatcher.send = self._send
+
+    def waiting(self, news: Mapping[str, Any]) -> None:
+        """Announce one entry of the `news` that `exchange.lua` returns."""
+        task_id, name, limit = news["task_id"], news["name"], news.get("limit")
+        if limit:
+            reason, message = (
+                reasons.event_reason(limit),
+                reasons.waiting_for_limit(limit, news["size"]),
+            )
+            logger.info("Task %s[%s] blocked: %s", name, task_id, reasons.printable(message))
+            task_blocked.send(name, task_id=task_id, reason=reason, limit=limit, message=message)
+        elif news["state"] == "ready":
+            reason, message = None, reasons.waiting_for_worker(queue_of(news["route"]))
+        else:
+            return
+        if self._send and getattr(self._tasks.get(name), "send_events", True):
+            # Of all its fields, Flower shows only `result`.
+            fields = {"reason": reason, "limit": limit, "message": message, "result": message}
+            self._send("task-pending", uuid=task_id, name=name, **fields)
+
+    def starting(self, request: Any, grant: Mapping[str, Any]) -> None:
+        """Announce a call that is about to go to the pool."""
+        self._end_wait("task-received", request)
+
+    def ending(self, request: Any, grant: Mapping[str, Any]) -> None:
+        """Announce a call that is about to be reported as dropped."""
+        self._end_wait("task-pending", request)
+
+    def _end_wait(self, event_type: str, request: Any) -> None:
+        if not (self._send and self._wants_task_events() and request.task.send_events):
+            return
+        self._send(
+            event_type,
+            uuid=request.id,
+            name=request.name,
+            args=request.argsrepr,
+            kwargs=request.kwargsrepr,
+            root_id=request.root_id,
+            parent_id=request.parent_id,
+            retries=request.request_dict.get("retries", 0),
+            eta=request.eta and request.eta.isoformat(),
+            expires=request.expires and request.expires.isoformat(),
+            **_WAIT_IS_OVER,
+        )
+
+    def _wants_task_events(self) -> bool:
+        groups = self._dispatcher.groups
+        return bool(self._dispatcher.enabled and (not groups or "task" in groups))
+
+    def _note_arrival(self, request: Any, **_: Any) -> None:
+        self._arriving = request.id if is_limited(request.task, request.request_dict) else None
+
+    def _send_as_pending(self, event_type: str, *args: Any, **fields: Any) -> Any:
+        if event_type == "task-received" and fields.get("uuid") == self._arriving:
+            event_type = "task-pending"
+        assert self._send
+        return self._send(event_type, *args, **fields)
