@@ -2,9 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
+import threading
 import time
+from collections.abc import Callable, Iterator
+from typing import Protocol
+
+from celery_antflow.settings import Settings
+
+#: URLs of stores on which `sleep` moves the clock, so that a test never waits out a snooze.
+skipping_sleeps: set[str] = set()
 
 _offsets: dict[str, float] = {}
+_watchers: set[Callable[[], object]] = set()
+
+
+class _HasSettings(Protocol):
+    settings: Settings
 
 
 def now_ms(url: str) -> str:
@@ -12,5 +26,32 @@ def now_ms(url: str) -> str:
     return f"{(time.time() + _offsets.get(url, 0)) * 1000:.3f}"
 
 
+def monotonic(store: _HasSettings) -> float:
+    return time.monotonic() + _offsets.get(store.settings.store_url, 0)
+
+
 def advance(url: str, seconds: float) -> None:
     _offsets[url] = _offsets.get(url, 0) + seconds
+    for watcher in list(_watchers):
+        watcher()
+
+
+@contextlib.contextmanager
+def watching(callback: Callable[[], object]) -> Iterator[None]:
+    """Call back whenever a clock is moved."""
+    _watchers.add(callback)
+    try:
+        yield
+    finally:
+        _watchers.discard(callback)
+
+
+def sleep(store: _HasSettings, seconds: float) -> None:
+    if store.settings.store_url in skipping_sleeps:
+        advance(store.settings.store_url, seconds)
+        return
+    deadline, moved = monotonic(store) + seconds, threading.Event()
+    with watching(moved.set):
+        while (left := deadline - monotonic(store)) > 0:
+            moved.wait(left)
+            moved.clear()

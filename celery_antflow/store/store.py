@@ -37,6 +37,12 @@ class Store:
         """Run a script that answers in JSON. An empty list comes back as `{}`."""
         return json.loads(self.run(script, arguments, *payloads))
 
+    def call_twice(self, script: str, arguments: Mapping[str, Any], *payloads: bytes) -> Any:
+        """Like `call`, with a second try, since the first may only have met a stale connection."""
+        with contextlib.suppress(StoreUnavailable):
+            return self.call(script, arguments, *payloads)
+        return self.call(script, arguments, *payloads)
+
     def run(self, script: str, arguments: Mapping[str, Any], *payloads: bytes) -> Any:
         """Run `lua/<script>.lua`. Leave out what is None: to Lua, JSON's null is true."""
         source, sha = scripts.load(script)

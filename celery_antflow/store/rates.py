@@ -1,0 +1,24 @@
+"""Looks at a rate's bucket, or corrects it, without waiting for it."""
+
+from __future__ import annotations
+
+import uuid
+from collections.abc import Iterable
+
+from celery_antflow.needs import Need
+from celery_antflow.store.records import need_record
+from celery_antflow.store.store import Store
+
+
+def has_capacity(store: Store, needs: Iterable[Need]) -> bool:
+    return bool(store.run("take_rates", {"needs": list(map(need_record, needs)), "look": True}))
+
+
+def adjust(store: Store, need: Need, amount: float) -> None:
+    store.call_twice(
+        "adjust_rate", {"need": need_record(need), "amount": amount, "id": uuid.uuid4().hex}
+    )
+
+
+def backoff(store: Store, need: Need, seconds: float) -> None:
+    store.call_twice("adjust_rate", {"need": need_record(need), "backoff": seconds * 1000})

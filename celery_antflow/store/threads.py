@@ -1,0 +1,39 @@
+"""The operating system's threads and locks, even under gevent, where a busy greenlet stops all."""
+
+from __future__ import annotations
+
+import _thread
+import contextlib
+import sys
+from collections.abc import Callable
+from typing import Any
+
+
+def _original(name: str) -> Any:
+    monkey = sys.modules.get("gevent.monkey")
+    return monkey.get_original("_thread", name) if monkey else getattr(_thread, name)
+
+
+def start_real_thread(target: Callable[[], None]) -> None:
+    _original("start_new_thread")(target, ())
+
+
+def real_lock() -> _thread.LockType:
+    """Return a lock that must never be held across I/O."""
+    lock: _thread.LockType = _original("allocate_lock")()
+    return lock
+
+
+class Bell:
+    """Wakes one real thread. Any thread or greenlet may ring it, and no ring is missed."""
+
+    def __init__(self) -> None:
+        self._silent = real_lock()
+        self._silent.acquire()
+
+    def ring(self) -> None:
+        with contextlib.suppress(RuntimeError):
+            self._silent.release()
+
+    def wait(self, seconds: float) -> None:
+        self._silent.acquire(timeout=max(seconds, 0))

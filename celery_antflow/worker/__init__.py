@@ -1,0 +1,1 @@
+"""What runs in a worker's main process: the gate in front of the pool."""
