@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, Literal, TypeVar
 
 from celery_antflow.calls import checks, process_rates, running
@@ -19,9 +19,12 @@ UNDECLARED_MUTEXES = "*"
 
 
 def mutex_need(name: object, family: str | None = UNDECLARED_MUTEXES) -> Need:
-    if name is None or name == "" or callable(name):
+    is_no_name = type(name) is not str and (
+        name is None or callable(name) or isinstance(name, (bool, list, Mapping, Limit))
+    )
+    if is_no_name or name == "":
         raise ConfigurationError(
-            f"A mutex needs a name, such as 'deploy-prod', and this one is {name!r}."
+            f"A mutex needs a name, such as 'deploy-prod', and this one is {name!r:.80}."
         )
     return Need("mutex", key_text(name), family_name=family)
 

@@ -17,7 +17,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from celery_antflow.calls.limits import Limit, Semaphore, mutex_need
+from celery_antflow.calls.limits import Semaphore, mutex_need
 from celery_antflow.errors import ConfigurationError
 from celery_antflow.needs import Need, in_order
 from celery_antflow.tasks.declaration import OPTIONS, listed
@@ -108,15 +108,7 @@ _decode_cached = functools.lru_cache(maxsize=256)(_decode)
 
 
 def _needs(mutexes: object, semaphores: object) -> list[Need]:
-    return [*map(_mutex_need, listed(mutexes)), *map(_semaphore_need, listed(semaphores))]
-
-
-def _mutex_need(name: object) -> Need:
-    if isinstance(name, (bool, Mapping, list, Limit)):
-        raise ConfigurationError(
-            f"mutex= takes a name such as 'deploy-prod', or a list of names, not {name!r:.80}."
-        )
-    return mutex_need(name)
+    return [*map(mutex_need, listed(mutexes)), *map(_semaphore_need, listed(semaphores))]
 
 
 def _semaphore_need(semaphore: object) -> Need:
