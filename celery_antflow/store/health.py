@@ -1,0 +1,46 @@
+"""What `doctor` asks of the server."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from redis import ResponseError
+
+from celery_antflow.store.connection import eviction_warning
+from celery_antflow.store.store import Store
+
+
+@dataclass(frozen=True)
+class Health:
+    #: None, like the next, where an ACL forbids INFO.
+    version: tuple[int, ...] | None
+    is_append_only: bool | None
+    #: The share of `maxmemory` in use, if there is such a bound.
+    fullness: float | None
+    eviction_warning: str | None
+    lease_ids: frozenset[str]
+    #: Leases past their end, which no process has reaped.
+    lapsed_leases: int
+
+
+def examine(store: Store) -> Health:
+    """Raises `StoreUnavailable` unless the server runs our scripts and lets them write."""
+    now = store.call("describe_limits", {"ids": []})["now"]
+    store.call("close", {"lease": "doctor"})
+    with store.explaining():
+        leases: Any = store.client.zrange(store.key("leases"), 0, -1, withscores=True)
+        try:
+            info: Any = store.client.info()
+        except ResponseError:
+            info = {}
+        warning = eviction_warning(store.client)
+    version = info.get("redis_version")
+    return Health(
+        version=tuple(map(int, str(version).split("."))) if version else None,
+        is_append_only=bool(info["aof_enabled"]) if "aof_enabled" in info else None,
+        fullness=info["used_memory"] / info["maxmemory"] if info.get("maxmemory") else None,
+        eviction_warning=warning,
+        lease_ids=frozenset(lease_id.decode() for lease_id, _ in leases),
+        lapsed_leases=sum(ends < now for _, ends in leases),
+    )

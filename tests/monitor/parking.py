@@ -1,0 +1,61 @@
+"""Fills a store as a worker's gate would, for tests that need calls but no worker."""
+
+import itertools
+import json
+
+from celery_antflow.needs import Need, Plan, in_order
+from celery_antflow.store import records
+from celery_antflow.stores import store_for
+
+
+def mutex(name, family=None):
+    return Need("mutex", name, family_name=family)
+
+
+def semaphore(name, size, key=None, **more):
+    return Need("semaphore", name, size, key=key, **more)
+
+
+class Gate:
+    """A worker that consumes the queue `celery`, and starts calls only when `claim` says so."""
+
+    def __init__(self, app, node="w1@test", ttl=600):
+        self.store, self.node = store_for(app), node
+        self.running = {}
+        self._batch = itertools.count(1)
+        lease = {"id": node, "ttl": ttl * 1000, "node": node}
+        self.store.call("beat", {"lease": node, "interval": 10**9, "open": lease})
+        self.exchange(routes=[records.route("default", "celery")])
+
+    def exchange(self, *messages, slots=0, **changes):
+        arguments = {"lease": self.node, "batch": next(self._batch), "slots": slots, **changes}
+        reply = json.loads(self.store.run("exchange", arguments, *messages)[0])
+        self.running.update({grant["task_id"]: grant for grant in reply["claims"]})
+        return reply
+
+    def enter(self, task_ids, *needs, slots=0, **fields):
+        """Enter a call for each letter of a string, or each id of a list."""
+        return self.enter_each({task_id: needs for task_id in task_ids}, slots=slots, **fields)
+
+    def enter_each(self, needs_by_id, *, slots=0, queue="celery", name="shop.deploy", **fields):
+        calls = [
+            {
+                "id": f"delivery-{task_id}",
+                "task_id": task_id,
+                "name": name,
+                "route": records.route("default", queue),
+                "tags": [records.tag("task", task_id)],
+                **records.plan_record(Plan(in_order(needs))),
+                **fields,
+            }
+            for task_id, needs in needs_by_id.items()
+        ]
+        return self.exchange(*[b"message"] * len(calls), enter=calls, slots=slots)
+
+    def claim(self, slots=100):
+        """Return the task ids of the calls that start."""
+        return [it["task_id"] for it in self.exchange(slots=slots)["claims"] if "fate" not in it]
+
+    def leave(self, task_id, how="done", **more):
+        grant = self.running.pop(task_id)
+        self.exchange(leave=[{"id": grant["id"], "token": grant["token"], "how": how, **more}])

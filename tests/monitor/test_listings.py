@@ -1,0 +1,102 @@
+import pytest
+
+from celery_antflow import ConfigurationError, control
+from celery_antflow.needs import Need
+from tests.monitor.parking import mutex, semaphore
+
+
+def task_ids(calls):
+    return "".join(call.task_id for call in calls)
+
+
+@pytest.fixture
+def crowd(gate):
+    """a and e run, bcd and fg wait in two lines, h has no worker, and s snoozes."""
+    gate.enter("s", mutex("asleep"), slots=1)
+    gate.leave("s", "snooze", delay=3_600_000)
+    gate.enter("abcd", mutex("z"), slots=1)
+    gate.enter("efg", semaphore("db", 1), slots=1)
+    gate.enter("h", mutex("elsewhere"), queue="gpu")
+
+
+@pytest.mark.usefixtures("crowd")
+@pytest.mark.parametrize(
+    ("filters", "expected"),
+    [
+        ({}, "aebcdfghs"),
+        ({"state": "running"}, "ae"),
+        ({"state": "pending"}, "bcdfgh"),
+        ({"state": "snoozed"}, "s"),
+        ({"limit": "mutex:z"}, "abcd"),
+        ({"limit": "mutex:z", "state": "pending"}, "bcd"),
+        ({"limit": "mutex:asleep"}, "s"),
+        ({"limit": "mutex:unused"}, ""),
+    ],
+)
+def test_every_page_of_calls_is_a_slice_of_the_whole_list(app, filters, expected):
+    for offset in range(len(expected) + 2):
+        page = control.list(**filters, offset=offset, count=3, app=app)
+        assert task_ids(page) == expected[offset : offset + 3]
+
+
+@pytest.mark.usefixtures("crowd")
+def test_limits_come_longest_wait_first_and_idle_ones_last(app, gate):
+    gate.enter("r", Need("rate", "api", 10, per=3600, cost=4), slots=1)
+    control.pause("mutex:idle", app=app)
+    control.set_limit("semaphore:db", 1, app=app)
+    listed = control.limits(app=app)
+    expected = [
+        ("mutex:z", 1, 1, 3),
+        ("semaphore:db", 1, 1, 2),
+        ("mutex:asleep", 1, 1, 0),
+        ("mutex:elsewhere", 1, 1, 0),
+        ("mutex:idle", None, 0, 0),
+        ("rate:api", 10, pytest.approx(4, abs=0.2), 0),
+    ]
+    assert [(it.id, it.size, it.used, it.waiting) for it in listed] == expected
+    assert listed[0].longest_wait >= listed[1].longest_wait
+    assert listed[2].longest_wait is None
+    for offset in range(8):
+        page = control.limits(offset=offset, count=2, app=app)
+        assert [it.id for it in page] == [it.id for it in listed[offset : offset + 2]]
+
+
+@pytest.mark.parametrize("spread", ["one key", "a key each"])
+def test_the_work_for_a_page_does_not_grow_with_the_backlog(app, gate, shared_redis, spread):
+    def park(numbers):
+        for start in numbers[::250]:
+            gate.enter_each(
+                {
+                    f"{n}": [semaphore("tenant", 1, "acme" if spread == "one key" else str(n))]
+                    for n in range(start, start + 250)
+                }
+            )
+
+    def commands_for_first_pages():
+        before = gate.store.client.info("stats")["total_commands_processed"]
+        assert len(control.list(count=50, app=app)) == 50
+        assert control.limits(count=50, app=app)
+        assert control.list(state="running", app=app) == []
+        assert control.why("100", app=app).calls[0].state == "pending"
+        return gate.store.client.info("stats")["total_commands_processed"] - before
+
+    control.pause("semaphore:tenant", app=app)
+    park(range(500))
+    few = commands_for_first_pages()
+    park(range(500, 5000))
+    assert commands_for_first_pages() <= few * 1.1
+    assert control.list(offset=4999, app=app)[0].task_id == "4999"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "complaint"),
+    [
+        ({"limit": "deploy-prod"}, "such as mutex:deploy-prod"),
+        ({"limit": "mutex:\udcff"}, "not valid Unicode"),
+        ({"state": "waiting"}, "pending, running or snoozed"),
+        ({"offset": -1}, "0 or more"),
+    ],
+)
+def test_bad_filters_are_refused(app, arguments, complaint):
+    with pytest.raises(ConfigurationError, match=complaint):
+        control.list(**arguments, app=app)
