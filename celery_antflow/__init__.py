@@ -1,19 +1,31 @@
 """Concurrency control for Celery."""
 
-from celery_antflow.calls.blocks import call_rate_has_capacity, concurrency_limit, mutex, rate_limit
-from celery_antflow.calls.limits import RateLimit, Semaphore
-from celery_antflow.calls.running import current_permit
-from celery_antflow.calls.snooze import Snooze
-from celery_antflow.errors import (
-    AntflowError,
-    CallDropped,
-    ConfigurationError,
-    LeaseLost,
-    StoreUnavailable,
-    WaitTimeout,
-)
-from celery_antflow.permit import Permit
-from celery_antflow.tasks.decorator import limited_task
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from celery_antflow import control
+    from celery_antflow.calls.blocks import (
+        call_rate_has_capacity,
+        concurrency_limit,
+        mutex,
+        rate_limit,
+    )
+    from celery_antflow.calls.limits import RateLimit, Semaphore
+    from celery_antflow.calls.running import current_permit
+    from celery_antflow.calls.snooze import Snooze
+    from celery_antflow.errors import (
+        AntflowError,
+        CallDropped,
+        ConfigurationError,
+        LeaseLost,
+        StoreUnavailable,
+        WaitTimeout,
+    )
+    from celery_antflow.monitor.seeing import status
+    from celery_antflow.permit import Permit
+    from celery_antflow.signals import task_blocked
+    from celery_antflow.tasks.decorator import limited_task
 
 __all__ = [
     "AntflowError",
@@ -28,8 +40,45 @@ __all__ = [
     "WaitTimeout",
     "call_rate_has_capacity",
     "concurrency_limit",
+    "control",
     "current_permit",
     "limited_task",
     "mutex",
     "rate_limit",
+    "status",
+    "task_blocked",
 ]
+
+# pytest imports this package for its plug-in in every project, so names load at their first use.
+_MODULES = {
+    "calls.blocks": ("call_rate_has_capacity", "concurrency_limit", "mutex", "rate_limit"),
+    "calls.limits": ("RateLimit", "Semaphore"),
+    "calls.running": ("current_permit",),
+    "calls.snooze": ("Snooze",),
+    "errors": (
+        "AntflowError",
+        "CallDropped",
+        "ConfigurationError",
+        "LeaseLost",
+        "StoreUnavailable",
+        "WaitTimeout",
+    ),
+    "monitor.seeing": ("status",),
+    "permit": ("Permit",),
+    "signals": ("task_blocked",),
+    "tasks.decorator": ("limited_task",),
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name == "control":
+            return importlib.import_module(f"{__name__}.control")
+        for module, names in _MODULES.items():
+            if name in names:
+                globals()[name] = getattr(importlib.import_module(f"{__name__}.{module}"), name)
+                return globals()[name]
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

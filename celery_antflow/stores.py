@@ -18,10 +18,13 @@ __all__ = [
     "store_for",
 ]
 
+#: The store of every app, while a test uses the `antflow` fixture.
+stand_in: Store | None = None
+
 
 def store_for(app: Any) -> Store:
     """Return the app's store. The first call reads its settings; none connects."""
-    store: Store | None = getattr(app, "_antflow_store", None)
+    store: Store | None = stand_in or getattr(app, "_antflow_store", None)
     if store is None:
         # Of two threads that get here together, both must end up with the same one.
         app.__dict__.setdefault("_antflow_store", Store(Settings.from_app(app)))

@@ -64,7 +64,9 @@ class Antflow:
             )
         need = limit.fixed_need() if isinstance(limit, Limit) else mutex_need(limit)
         plan = Plan(in_order([need]), wait_timeout=0)
-        return Held(self._store, holds.acquire(self._store, plan, label="antflow.hold", urgent=True))
+        return Held(
+            self._store, holds.acquire(self._store, plan, label="antflow.hold", urgent=True)
+        )
 
 
 @pytest.fixture

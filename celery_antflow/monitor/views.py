@@ -102,29 +102,6 @@ class LimitStatus:
         )
 
 
-@dataclass(frozen=True)
-class StageStatus:
-    name: str
-    waiting: int
-    running: int
-    snoozed: int
-
-
-@dataclass(frozen=True)
-class RunStatus:
-    """A run of a pipeline."""
-
-    id: str
-    pipeline: str
-    started: datetime
-    total: int
-    succeeded: int
-    failed: int
-    cancelled: int
-    is_done: bool
-    stages: tuple[StageStatus, ...]
-
-
 def _message(call: Record) -> str:
     if "fate" in call:
         return f"Dropped ({call['fate'].replace('_', ' ')}); a worker has yet to report it"

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from celery import Celery
 
+import celery_antflow
 from celery_antflow import (
     ConfigurationError,
     RateLimit,
@@ -114,3 +115,7 @@ def test_each_test_starts_with_nothing_held_or_spent(antflow, attempt):
 def test_loading_the_plug_in_imports_neither_celery_nor_redis():
     code = "import sys, celery_antflow.testing; print({'celery', 'redis'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
+def test_every_public_name_loads():
+    assert all(getattr(celery_antflow, name) for name in celery_antflow.__all__)
