@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import math
+import re
 import time
 import uuid
 from collections.abc import Mapping
@@ -24,6 +25,13 @@ logger = logging.getLogger("celery_antflow")
 _TRUSTED_SHARE = 0.8
 # On memory:// the store dies with the process, and tests move the clock by hours.
 _FOR_EVER = 1e9
+_BOUND_TO_WORKER = re.compile(r"(semaphore:(?:[^\\@]|\\.)*)@", re.DOTALL)
+
+
+def _unbound(limit: str) -> str:
+    """Return a limit's id without the node that a per-worker semaphore is counted on."""
+    found = _BOUND_TO_WORKER.match(limit)
+    return found[1] if found else limit
 
 
 class Lease:
@@ -112,7 +120,7 @@ class Lease:
     def permit(self, grant: Mapping[str, Any], epoch: int) -> Permit:
         return Permit(
             token=int(grant["token"]),
-            slots=dict(grant["slots"]),
+            slots={_unbound(limit): slot for limit, slot in dict(grant["slots"]).items()},
             slot=grant.get("slot"),
             call_id=grant["id"],
             pulse_id=self.pulse.id,

@@ -18,7 +18,7 @@ from celery.signals import task_received
 from celery_antflow import reasons
 from celery_antflow.signals import task_blocked
 from celery_antflow.store.records import queue_of
-from celery_antflow.tasks.plans import is_limited
+from celery_antflow.worker.arrivals import needs_store
 
 logger = logging.getLogger("celery_antflow")
 
@@ -95,7 +95,7 @@ class Announcer:
         return bool(self._dispatcher.enabled and (not groups or "task" in groups))
 
     def _note_arrival(self, request: Any, **_: Any) -> None:
-        self._arriving = request.id if is_limited(request.task, request.request_dict) else None
+        self._arriving = request.id if needs_store(request) else None
 
     def _send_as_pending(self, event_type: str, *args: Any, **fields: Any) -> Any:
         if event_type == "task-received" and fields.get("uuid") == self._arriving:

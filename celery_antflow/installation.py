@@ -1,0 +1,24 @@
+"""Adds limits to a Celery app."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from celery_antflow.stores import is_installed, mark_installed
+from celery_antflow.tasks.setup import install_task_support
+from celery_antflow.worker.remote import register_commands
+from celery_antflow.worker.step import FLAGS, GateStep
+
+
+def install(app: Any) -> None:
+    """Enforce limits on this app's workers, and let its clients send per-call limits.
+
+    It reads no setting and opens no connection, so it may come before the app is configured.
+    """
+    if is_installed(app):
+        return
+    mark_installed(app)
+    install_task_support(app)
+    app.steps["consumer"].add(GateStep)
+    app.user_options["worker"].update(FLAGS)
+    register_commands()

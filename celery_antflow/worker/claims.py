@@ -1,0 +1,85 @@
+"""What a worker does with a call that the store has handed it: run it, or report its end."""
+
+from __future__ import annotations
+
+import logging
+from dataclasses import dataclass
+from typing import Any
+
+from celery.exceptions import TaskRevokedError
+from celery.worker import state
+
+from celery_antflow.permit import Permit
+from celery_antflow.worker import endings, internals
+from celery_antflow.worker.announcer import Announcer
+from celery_antflow.worker.execution import describe
+from celery_antflow.worker.messages import unpack
+from celery_antflow.worker.slots import Slots
+
+logger = logging.getLogger("celery_antflow")
+
+_MOST_TRIES_TO_REPORT = 12
+
+
+@dataclass
+class Claim:
+    """It has the `request` that this worker has just entered, or else the stored `message`."""
+
+    grant: dict[str, Any]
+    permit: Permit
+    request: Any = None
+    message: bytes = b""
+
+    def leave(self, how: str, **fields: Any) -> dict[str, Any]:
+        return {"id": self.grant["id"], "token": self.grant["token"], "how": how, **fields}
+
+
+class ClaimRunner:
+    """For one connection to the broker."""
+
+    def __init__(self, consumer: Any, slots: Slots, announcer: Announcer) -> None:
+        self._consumer = consumer
+        self._slots = slots
+        self._announcer = announcer
+        self._requests = internals.RequestFactory(consumer)
+
+    def run(self, claim: Claim) -> dict[str, Any] | None:
+        """Return its leave, unless the call has gone to the pool."""
+        if claim.permit.lost:
+            return claim.leave("requeue")
+        try:
+            return self._run(claim)
+        except Exception:
+            # Most likely the result backend is away, and whoever waits for this call must hear.
+            logger.exception("Could not end %s[%s]", claim.grant["name"], claim.grant["task_id"])
+            tries = claim.grant.get("snoozes", 0)
+            if "fate" in claim.grant and tries >= _MOST_TRIES_TO_REPORT:
+                return claim.leave("done")
+            return claim.leave("snooze", delay=1000 * 2 ** min(tries, 8))
+
+    def _run(self, claim: Claim) -> dict[str, Any] | None:
+        grant, request, message = claim.grant, claim.request, None
+        if request is None:
+            try:
+                message = unpack(claim.message, self._consumer.task_consumer.accept)
+                message.delivery_info["redelivered"] |= grant.get("again", False)
+                request = self._requests.build(grant["name"], message)
+            except Exception as error:
+                endings.fail_unusable(self._consumer, grant, message, error)
+                return claim.leave("done", error=describe(error))
+        if "fate" in grant:
+            self._announcer.ending(request, grant)
+            endings.report(request, grant)
+            self._slots.forget(request)
+            return claim.leave("done")
+        if request.revoked():
+            endings.revoke_rest_of_chain(request)
+            return claim.leave("done", error=describe(TaskRevokedError("revoked")))
+        request.request_dict.update(antflow_permit=claim.permit, snoozes=grant.get("snoozes", 0))
+        state.task_reserved(request)
+        # The autoscaler is among these, and grows the pool for reserved requests.
+        for callback in self._consumer.on_task_message:
+            callback(request)
+        self._announcer.starting(request, grant)
+        self._slots.run(request, claim.permit)
+        return None

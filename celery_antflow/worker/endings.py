@@ -1,0 +1,87 @@
+"""Ends calls that will never run through Celery's own paths, so that nothing waits for them."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+from typing import Any
+
+from billiard.einfo import ExceptionInfo
+from celery import states
+from celery.app.task import Context
+from celery.exceptions import TaskRevokedError, WorkerLostError
+
+from celery_antflow.errors import ConfigurationError, WaitTimeout
+from celery_antflow.worker import internals
+
+logger = logging.getLogger("celery_antflow")
+
+_WHY_REVOKED = {
+    "skipped": "skipped: {limit} was taken",
+    "superseded": "superseded: a newer call waits for {limit}",
+    "purged": "purged from the line of {limit}",
+}
+
+
+def report(request: Any, grant: dict[str, Any]) -> None:
+    """Tell Celery of the `fate` of a call that the store dropped."""
+    fate, limit = grant["fate"], grant.get("limit", "a worker")
+    if fate == "timed_out":
+        fail(request, WaitTimeout(f"{request.name} did not get {limit} within its wait_timeout."))
+    elif fate == "too_costly":
+        fail(
+            request,
+            ConfigurationError(
+                f"The cost of {request.name} can never fit {limit}, whose size is now "
+                f"{grant['size']:g}; lower the cost or raise the limit."
+            ),
+        )
+    elif fate == "lost":
+        if not _has_result(request):
+            fail(request, WorkerLostError("The worker that ran this call died or lost its lease."))
+    else:
+        reason = _WHY_REVOKED.get(fate, fate).format(limit=limit)
+        logger.info("Dropped %s[%s]: %s", request.name, request.id, reason)
+        internals.announce_revoked(request, reason, expired=fate == "expired")
+        revoke_rest_of_chain(request, reason)
+
+
+def fail(request: Any, error: BaseException) -> None:
+    try:
+        raise error
+    except BaseException:
+        request.on_failure(ExceptionInfo())
+
+
+def revoke_rest_of_chain(request: Any, reason: str = "revoked") -> None:
+    if chain := internals.context_of(request).chain:
+        request.task.backend.mark_as_failure(
+            request.id,
+            TaskRevokedError(reason),
+            request=Context(id=request.id, chain=chain, reply_to=request.reply_to),
+            store_result=request.store_errors,
+            state=states.REVOKED,
+        )
+
+
+def fail_unusable(consumer: Any, grant: dict[str, Any], message: Any, error: Exception) -> None:
+    """Fail a call whose task is unknown here, or whose message this worker will not decode."""
+    logger.error("Cannot run %s[%s]: %r", grant["name"], grant["task_id"], error)
+    context = Context(id=grant["task_id"], delivery_info={})
+    with contextlib.suppress(Exception):
+        context.update(message.headers, reply_to=message.properties.get("reply_to"))
+        context.update(message.payload[2])
+    consumer.app.backend.mark_as_failure(context.id, error, request=context)
+    if consumer.event_dispatcher:
+        consumer.event_dispatcher.send("task-failed", uuid=context.id, exception=repr(error))
+
+
+def _has_result(request: Any) -> bool:
+    backend = request.task.backend
+    # The rpc backend sends a result to its client alone.
+    if request.ignore_result or not backend.persistent:
+        return False
+    try:
+        return backend.get_state(request.id) in states.READY_STATES
+    except (NotImplementedError, AttributeError):
+        return False

@@ -1,0 +1,191 @@
+"""One request's stay in the pool, and what became of it, however it ended."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable
+from typing import Any
+
+from billiard.einfo import ExceptionWithTraceback
+from celery.exceptions import (
+    Ignore,
+    Retry,
+    TaskRevokedError,
+    Terminated,
+    TimeLimitExceeded,
+    WorkerLostError,
+)
+from celery.worker import state
+from kombu.utils.encoding import safe_str
+
+from celery_antflow.calls.snooze import Snooze
+from celery_antflow.permit import Permit
+from celery_antflow.worker import internals
+
+_HOOKS = ("on_success", "on_failure", "on_timeout")
+
+
+class Execution:
+    """`on_end` is called once, from any thread. A plain task has no `permit`."""
+
+    def __init__(
+        self, request: Any, pool: Any, permit: Permit | None, on_end: Callable[[Execution], None]
+    ) -> None:
+        self.request = request
+        self.permit = permit
+        self.error: BaseException | None = None
+        #: The pool process that was killed or lost under this call.
+        self.doomed_pid: int | None = None
+        self._pool = pool
+        self._on_end = on_end
+        self._handle: Any = None
+        self._doomed_process: Any = None
+        self._has_ended = False
+        self._is_fenced = False
+        self._was_cut_short = False
+        self._is_rejected_for_requeue = False
+
+    def start(self) -> None:
+        request = self.request
+        self._celery_hooks = {name: getattr(request, name) for name in _HOOKS}
+        request.on_success, request.on_failure = self._on_success, self._on_failure
+        request.on_timeout = self._on_timeout
+        if self.permit:
+            internals.divert_acks(request, self._on_reject)
+        handle = None
+        try:
+            self._handle = handle = request.execute_using_pool(self._pool)
+        except TaskRevokedError as error:
+            self.error = error
+        finally:
+            # The solo pool has run the task by now, and a pool that is closed never will.
+            if handle is None:
+                self._end()
+        if hasattr(handle, "f"):
+            handle.f.add_done_callback(self._end)
+        elif hasattr(handle, "link"):
+            handle.link(self._end)
+
+    @property
+    def snooze(self) -> float | None:
+        return self.error.seconds if isinstance(self.error, Snooze) else None
+
+    @property
+    def is_still_dying(self) -> bool:
+        return self._doomed_process is not None and self._doomed_process.exitcode is None
+
+    @property
+    def is_running(self) -> bool:
+        """Whether its code may be running, though the pool was stopped."""
+        if self._has_ended:
+            return self.is_still_dying
+        if not internals.is_job(self._handle):
+            return True
+        process = internals.process_of(self._pool, self._handle)
+        return process is not None and process.exitcode is None
+
+    def withdraw_if_unsent(self) -> None:
+        if internals.is_job(self._handle) and internals.withdraw_if_unsent(self._handle):
+            self._end()
+
+    def fence(self) -> bool:
+        """Stop it, from any thread, if its pool can. False if it must be tried again."""
+        handle = self._handle
+        if self._is_fenced or self._has_ended:
+            return True
+        if internals.is_job(handle):
+            process = internals.process_of(self._pool, handle)
+            if process is None:
+                return False
+            self._is_fenced = True
+            internals.kill(process)
+        elif hasattr(handle, "kill") and hasattr(handle, "parent"):
+            self._is_fenced = True
+            handle.parent.loop.run_callback_threadsafe(lambda: handle.kill(block=False))
+        return True
+
+    def leave(self) -> dict[str, Any]:
+        """Return how the call leaves the store, as Celery would have settled its message."""
+        request = self.request
+        if not request.time_start and self.error is None:
+            return {"how": "requeue"}
+        if self.snooze is not None and not internals.was_revoked(request):
+            return {"how": "snooze", "delay": self.snooze * 1000}
+        if self._is_rejected_for_requeue:
+            return {"how": "requeue"}
+        if internals.was_revoked(request):
+            return {"how": "done", "error": describe(TaskRevokedError("revoked"))}
+        if self._was_cut_short or not request.acknowledged:
+            return {"how": "lost"}
+        if self.error is None or isinstance(self.error, (Ignore, Retry)):
+            return {"how": "done"}
+        return {"how": "done", "error": describe(self.error)}
+
+    def dismantle(self) -> None:
+        """Break the cycles, so that the message is freed at once."""
+        for name in _HOOKS:
+            delattr(self.request, name)
+        if self.permit:
+            internals.divert_acks(self.request)
+        self._handle = None
+
+    def _on_success(self, outcome: Any, **options: Any) -> None:
+        try:
+            # This is what the gevent pool makes of a greenlet that was killed.
+            if outcome == (False, None, None) and self._was_stopped_by_worker():
+                self._was_cut_short = True
+            else:
+                self._celery_hooks["on_success"](outcome, **options)
+        finally:
+            self._end_job()
+
+    def _on_failure(self, exc_info: Any, *args: Any, **options: Any) -> None:
+        error = exc_info.exception
+        self.error = error.exc if isinstance(error, ExceptionWithTraceback) else error
+        is_from_task = options.get("return_ok", False)
+        try:
+            if not is_from_task and internals.is_job(self._handle):
+                self.doomed_pid = self.request.worker_pid
+                if _ends_its_process(self.error):
+                    self._doomed_process = internals.process_of(self._pool, self._handle)
+            if not is_from_task and self.permit and self._was_stopped_by_worker():
+                self._was_cut_short = True
+            elif self.permit or self.snooze is None:
+                self._celery_hooks["on_failure"](exc_info, *args, **options)
+        finally:
+            if not is_from_task:
+                self._end_job()
+
+    def _on_timeout(self, soft: bool, timeout: float) -> None:
+        if not soft and self.error is None:
+            self.error = TimeLimitExceeded(timeout)
+        self._celery_hooks["on_timeout"](soft, timeout)
+
+    def _on_reject(self, logger: object, errors: object, requeue: bool) -> None:
+        self._is_rejected_for_requeue = requeue
+
+    def _was_stopped_by_worker(self) -> bool:
+        is_cold_shutdown = (
+            state.should_terminate is not None and state.should_terminate is not False
+        )
+        return bool(self.permit) and (
+            self._is_fenced or is_cold_shutdown or internals.was_cancelled(self.request)
+        )
+
+    def _end_job(self) -> None:
+        # A thread or a greenlet ends when its slot is free, which is a little later.
+        if self._pool.uses_semaphore:
+            self._end()
+
+    def _end(self, _: object = None) -> None:
+        if not self._has_ended:
+            self._has_ended = True
+            self._on_end(self)
+
+
+def describe(error: BaseException) -> str:
+    return json.dumps({"type": type(error).__name__, "message": safe_str(error)[:2000]})
+
+
+def _ends_its_process(error: BaseException) -> bool:
+    return isinstance(error, (TimeLimitExceeded, Terminated, WorkerLostError))

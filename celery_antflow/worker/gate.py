@@ -1,0 +1,264 @@
+"""The gate between a worker's consumer and its pool. Nothing passes unless a slot is free.
+
+Other threads only append to its queues and wake the driver. All else happens in `turn`.
+"""
+
+from __future__ import annotations
+
+import logging
+import math
+import time
+from collections import deque
+from typing import Any
+
+from celery_antflow.settings import Settings
+from celery_antflow.store.identity import WorkerIdentity
+from celery_antflow.store.link import Batch, Link, Reply, WorkerLease
+from celery_antflow.worker import internals
+from celery_antflow.worker.arrivals import Arrival, needs_store
+from celery_antflow.worker.claims import Claim
+from celery_antflow.worker.driver import Driver
+from celery_antflow.worker.execution import Execution
+from celery_antflow.worker.outbox import MOST_IN_A_BATCH, Outbox
+from celery_antflow.worker.session import Session
+from celery_antflow.worker.slots import Slots
+
+logger = logging.getLogger("celery_antflow")
+
+_PAUSE_AFTER_REFUSAL = 1.0
+
+
+class Gate:
+    def __init__(self, consumer: Any, settings: Settings, worker: WorkerIdentity) -> None:
+        self.worker = worker
+        self.driver = Driver(self.turn)
+        self.slots = Slots(consumer, settings.max_concurrent_executions, self.driver.wake)
+        self.link = Link(WorkerLease(settings, worker.node, self.slots.fence), self.driver.wake)
+        self.outbox = Outbox()
+        #: None while there is no broker. Then calls leave, but none is entered or claimed.
+        self.session: Session | None = None
+        self._last_session: Session | None = None
+        self._consumer = consumer
+        self._claims: deque[Claim] = deque()
+        self._sent: tuple[Session | None, list[Arrival], int] | None = None
+        self._may_have_ready = False
+        self._was_woken = False
+        self._is_turn_of_claims = False
+        self._seats = 0
+        self._refused_at: float | None = None
+
+    @property
+    def is_flushed(self) -> bool:
+        return not (
+            self._sent
+            or self.outbox
+            or self.outbox.snoozers
+            or self._claims
+            or self.slots.needs_another_look
+        )
+
+    def start(self) -> None:
+        self.driver.start()
+        self.link.start(self._on_wake)
+
+    def open(self) -> None:
+        with self.driver.lock:
+            self.session = self._last_session = Session(self._consumer, self.worker, self.slots)
+
+    def close(self) -> None:
+        """What was prefetched is the broker's to deliver again."""
+        with self.driver.lock:
+            session, self.session = self.session, None
+            if session:
+                session.close()
+            if self._consumer.hub:
+                self.slots.withdraw_unsent()
+            self.driver.detach()
+
+    def submit(self, request: Any) -> None:
+        """Take a request from the consumer, or from the timer when its ETA has come."""
+        session = self.session
+        if not session:
+            return
+        session.receive(request, needs_store(request))
+        if self._consumer.hub:
+            self.driver.wake()
+        else:
+            # So that the ack comes first: with a full prefetch, the consumer would sleep for 1 s.
+            self.driver.turn_now()
+
+    def turn(self) -> None:
+        for execution in self.slots.collect():
+            self._on_end(execution)
+        self._take_reply()
+        plain = self._exchange()
+        self._take_reply()
+        # Last, since the solo pool runs a task here and now.
+        if self.session:
+            self.session.start_plain(plain)
+        self._start_claims()
+        self._plan_next_turn()
+
+    def _on_wake(self) -> None:
+        self._was_woken = True
+        self.driver.wake()
+        if self._consumer.pool.limit == 1 and self.slots:
+            # The solo pool keeps the event loop, so the lease must pass the news on.
+            self.link.lease.beat_in(0.05)
+
+    def _on_end(self, execution: Execution) -> None:
+        if execution.doomed_pid:
+            self.outbox.dead_children.append(self.worker.child(execution.doomed_pid))
+        if permit := execution.permit:
+            leave = {"id": permit.call_id, "token": f"{permit.token:016d}", **execution.leave()}
+            self.outbox.leaves.append(leave)
+        elif execution.snooze is not None:
+            self._snooze_plain(execution.request, execution.snooze)
+
+    def _snooze_plain(self, request: Any, seconds: float) -> None:
+        if arrival := self._last_session and self._last_session.make_arrival(request, -math.inf):
+            arrival.record.update(delay=seconds * 1000, snoozes=1)
+            self.outbox.snoozers.append(arrival)
+
+    def _free_slots(self) -> int:
+        asked = self._sent[2] if self._sent and not self.link.is_failing else 0
+        return self.slots.free - len(self._claims) - self._seats - asked
+
+    def _can_enter(self) -> bool:
+        return not self._sent and (
+            self._refused_at is None or time.monotonic() > self._refused_at + _PAUSE_AFTER_REFUSAL
+        )
+
+    def _exchange(self) -> int:
+        """Share out the free slots, and tell the store. Returns how many go to plain tasks."""
+        session, plain, asked = self.session, 0, 0
+        arrivals: list[Arrival] = []
+        if session:
+            free = max(self._free_slots(), 0)
+            may_claim = not self._sent and (self._may_have_ready or bool(self.outbox.leaves))
+            plain, arrivals = self._share_out(session, free, may_claim)
+            asked = free - plain
+        routes = session.routes.all if session else []
+        if self._sent:
+            return plain
+        if self._can_enter():
+            arrivals += self.outbox.take_snoozers()
+        is_due = arrivals or self.outbox or self._was_woken or (asked and self._may_have_ready)
+        if is_due or not self.link.has_told(routes) or (session and session.must_confirm):
+            self._was_woken = False
+            arguments = {"slots": asked, **self.outbox.take()}
+            if arrivals:
+                arguments["enter"] = [arrival.record for arrival in arrivals]
+            if confirmed := session and session.receipts.take_confirmed(4 * MOST_IN_A_BATCH):
+                arguments["confirm"] = confirmed
+            self._sent = (session, arrivals, asked)
+            self.link.send(Batch(arguments, [arrival.message for arrival in arrivals], routes))
+        return plain
+
+    def _share_out(self, session: Session, free: int, may_claim: bool) -> tuple[int, list[Arrival]]:
+        """Prefetched calls go in order of arrival, and plain ones take turns with claims."""
+        plain = 0
+        arrivals: list[Arrival] = []
+        can_enter = self._can_enter()
+        for _ in range(free):
+            is_limited = session.is_next_limited(
+                plain, can_enter and len(arrivals) < MOST_IN_A_BATCH
+            )
+            if is_limited is None:
+                break
+            if is_limited:
+                arrivals += session.take_arrival()
+            elif may_claim and self._is_turn_of_claims:
+                self._is_turn_of_claims = False
+            else:
+                plain += 1
+                self._is_turn_of_claims = True
+        return plain, arrivals
+
+    def _take_reply(self) -> None:
+        reply = self.link.take_reply()
+        if not reply or not self._sent:
+            return
+        (session, arrivals, _), self._sent = self._sent, None
+        fields = reply.fields
+        self._may_have_ready, self._seats = fields["more"], fields.get("seats", 0)
+        if "refusal" in fields:
+            self._on_refusal(fields["refusal"], session, arrivals)
+            arrivals = []
+        elif arrivals:
+            self._refused_at = None
+        fresh = {}
+        for arrival, is_new in zip(arrivals, fields["entered"], strict=True):
+            self.slots.forget(arrival.request)
+            if session and session is self.session:
+                session.receipts.ack(arrival, is_copy=not is_new)
+            internals.divert_acks(arrival.request)
+            if is_new:
+                fresh[arrival.record["id"]] = arrival
+        self._take_claims(reply, fresh, is_same_session=session is self.session)
+        if self.session:
+            for news in fields["news"]:
+                self.session.announcer.waiting(news)
+
+    def _take_claims(self, reply: Reply, fresh: dict[str, Arrival], is_same_session: bool) -> None:
+        messages = iter(reply.messages)
+        for grant in reply.fields["claims"]:
+            claim = Claim(grant, self.link.lease.permit(grant, reply.epoch))
+            arrival = fresh.get(grant["id"])
+            if grant.get("attached"):
+                claim.message = next(messages)
+            elif arrival and is_same_session and not arrival.request.time_start:
+                claim.request = arrival.request
+            elif arrival:
+                claim.message = arrival.message
+            if "fate" in grant:
+                self._run(claim)
+            else:
+                self._claims.append(claim)
+
+    def _on_refusal(self, error: str, session: Session | None, arrivals: list[Arrival]) -> None:
+        if self._refused_at is None:
+            logger.error(
+                "The store is full (%s), so limited calls stay with the broker. Raise its "
+                "maxmemory, or drop waiting calls with `celery antflow purge`.",
+                error.rstrip("."),
+            )
+        self._refused_at = time.monotonic()
+        for arrival in reversed(arrivals):
+            if "delay" in arrival.record:
+                self.outbox.snoozers.appendleft(arrival)
+            elif session:
+                session.put_back(arrival)
+
+    def _start_claims(self) -> None:
+        while self._claims and (not self.session or self.slots.free > 0):
+            self._run(self._claims.popleft())
+
+    def _run(self, claim: Claim) -> None:
+        leave = self.session.claims.run(claim) if self.session else claim.leave("requeue")
+        if leave:
+            self.outbox.leaves.append(leave)
+
+    def _plan_next_turn(self) -> None:
+        session = self.session
+        if self.slots.needs_another_look:
+            self.driver.wake_in(0.01)
+        if self._refused_at is not None:
+            self.driver.wake_in(_PAUSE_AFTER_REFUSAL)
+        if not self._sent and (
+            self.outbox or self._was_woken or (self.outbox.snoozers and self._can_enter())
+        ):
+            self.driver.wake()
+        if not session:
+            return
+        is_stuck = self.link.is_failing or self._refused_at is not None
+        session.receipts.make_room(len(session.limited) if is_stuck else 0)
+        has_work = (
+            session.plain
+            or (session.limited and self._can_enter())
+            or (self._may_have_ready and not self._sent)
+        )
+        if has_work and self._free_slots() > 0:
+            self.driver.wake()
+        elif not self._sent and (seconds := session.seconds_to_confirm) is not None:
+            self.driver.wake_in(seconds)

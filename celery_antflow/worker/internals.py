@@ -1,0 +1,182 @@
+"""Every use of what Celery, kombu and billiard keep private, and a check that it is still there."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import logging
+import os
+import signal
+from collections.abc import Callable
+from typing import Any
+
+import celery
+from billiard.pool import ApplyResult, Pool
+from celery.utils.functional import noop
+from celery.utils.imports import symbol_by_name
+from celery.worker import request as request_module
+from celery.worker import state, strategy
+from celery.worker.consumer import Consumer
+from celery.worker.request import Request
+
+from celery_antflow.errors import ConfigurationError
+
+logger = logging.getLogger("celery_antflow")
+
+_RELIED_ON = (
+    (
+        Request,
+        "_on_ack _on_reject _announce_revoked _context _already_cancelled execute_using_pool",
+    ),
+    (Consumer, "_restore_prefetch_count_after_connection_restart add_task_queue cancel_task_queue"),
+    (ApplyResult, "_write_to accepted discard"),
+    (Pool, "_process_by_pid"),
+    (request_module, "create_request_cls"),
+    (strategy, "hybrid_to_proto2 proto1_to_proto2"),
+    (state, "requests reserved_requests active_requests task_reserved should_terminate"),
+)
+
+
+def check() -> None:
+    missing = [
+        f"{owner.__name__}.{name}"
+        for owner, names in _RELIED_ON
+        for name in names.split()
+        if not hasattr(owner, name)
+    ]
+    if missing:
+        raise ConfigurationError(
+            f"Celery {celery.__version__} has no {', '.join(missing)}, which celery-antflow needs "
+            "to enforce limits. Install Celery 5.5 to 5.7, or a newer celery-antflow."
+        )
+
+
+class RequestFactory:
+    """Builds a request as a task's strategy does, without its ETA, rate limit and events."""
+
+    def __init__(self, consumer: Any) -> None:
+        self._consumer = consumer
+        self._class_for = functools.cache(self._make_class)
+
+    def build(self, name: str, message: Any) -> Any:
+        consumer, app = self._consumer, self._consumer.app
+        task = app.tasks[name]
+        body, headers, decoded, utc = message.body, message.headers, False, app.uses_utc_timezone()
+        if "task" not in headers:
+            body, headers, decoded, utc = strategy.proto1_to_proto2(message, message.payload)
+        elif "args" in message.payload:
+            body, headers, decoded, utc = strategy.hybrid_to_proto2(message, message.payload)
+        return self._class_for(name)(
+            message,
+            app=app,
+            task=task,
+            hostname=consumer.hostname,
+            eventer=consumer.event_dispatcher,
+            connection_errors=consumer.connection_errors,
+            body=body,
+            headers=headers,
+            decoded=decoded,
+            utc=utc,
+        )
+
+    def _make_class(self, name: str) -> Any:
+        consumer, task = self._consumer, self._consumer.app.tasks[name]
+        return request_module.create_request_cls(
+            symbol_by_name(task.Request),
+            task,
+            consumer.pool,
+            consumer.hostname,
+            consumer.event_dispatcher,
+            app=consumer.app,
+        )
+
+
+def divert_acks(request: Any, on_reject: Callable[..., None] = noop) -> None:
+    """Keep the request's ack and reject from the broker, since the store has the call now."""
+    request._on_ack, request._on_reject = noop, on_reject
+
+
+def ack_now(consumer: Any, message: Any) -> bool:
+    """Ack without waiting for a turn of the event loop. False if the connection has gone."""
+    if message.acknowledged:
+        return True
+    try:
+        message.ack()
+        if not consumer._maximum_prefetch_restored:
+            consumer._restore_prefetch_count_after_connection_restart(None)
+    except Exception as error:
+        logger.info(
+            "Could not ack a message that the store has; its copy will be ignored: %r", error
+        )
+        return False
+    return True
+
+
+def context_of(request: Any) -> Any:
+    return request._context
+
+
+def announce_revoked(request: Any, reason: str, *, expired: bool) -> None:
+    request._announce_revoked(reason, False, None, expired)
+
+
+def was_cancelled(request: Any) -> bool:
+    return bool(request._already_cancelled)
+
+
+def was_revoked(request: Any) -> bool:
+    return bool(request._already_revoked)
+
+
+def forget(request: Any) -> None:
+    """Like `task_ready`, but another request with the same task id can still be terminated."""
+    state.reserved_requests.discard(request)
+    state.active_requests.discard(request)
+    if state.requests.get(request.id) is request:
+        del state.requests[request.id]
+
+
+def queue_names_by_consumer_tag(task_consumer: Any) -> dict[str, str]:
+    return {tag: name for name, tag in task_consumer._active_tags.items()}
+
+
+def pool_size(consumer: Any) -> int:
+    if autoscaler := getattr(consumer.controller, "autoscaler", None):
+        return int(autoscaler.max_concurrency)
+    pool = consumer.pool
+    # Before Celery 5.7, a green pool's `num_processes` counts only its busy greenlets.
+    return int(pool._pool.size if pool.is_green else pool.num_processes)
+
+
+def is_job(handle: object) -> bool:
+    """Tell whether `execute_using_pool` gave a job of the prefork pool."""
+    return isinstance(handle, ApplyResult)
+
+
+def process_of(pool: Any, job: Any) -> Any:
+    """Return the pool process that has the job, if it is known and has not been reaped."""
+    pids = job.worker_pids()
+    if not pids:
+        return job._write_to
+    return pool._pool._process_by_pid(pids[0])[0] if pool._pool else None
+
+
+def kill(process: Any) -> None:
+    with contextlib.suppress(ProcessLookupError):
+        if process.exitcode is None:
+            os.kill(process.pid, signal.SIGKILL)
+
+
+def withdraw_if_unsent(job: Any) -> bool:
+    """Once the event loop has stopped: take back a job that no process was given, or track it.
+
+    On a reconnect the pool forgets every job that it has not seen accepted, though one that it
+    has written to a process still runs.
+    """
+    if job.accepted() or job.ready():
+        return False
+    if job._write_to is None:
+        job.discard()
+        return True
+    job._cache[job._job] = job
+    return False

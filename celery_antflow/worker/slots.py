@@ -1,0 +1,91 @@
+"""The worker's pool slots: what runs in them, and what must be told to the store when it ends."""
+
+from __future__ import annotations
+
+import logging
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from celery.worker import state
+
+from celery_antflow.permit import Permit
+from celery_antflow.worker import internals
+from celery_antflow.worker.execution import Execution
+
+logger = logging.getLogger("celery_antflow")
+
+
+class Slots:
+    def __init__(self, consumer: Any, cap: int, wake: Callable[[], None]) -> None:
+        #: The most tasks that may run here, whatever the pool's size.
+        self.cap = cap
+        self._consumer = consumer
+        self._wake = wake
+        self._running: dict[Execution, None] = {}
+        self._limited_by_task_id: dict[str, Execution] = {}
+        self._ended: deque[Execution] = deque()
+        self._must_fence = False
+
+    def __len__(self) -> int:
+        return len(self._running)
+
+    @property
+    def free(self) -> int:
+        return min(self.cap, internals.pool_size(self._consumer)) - len(self._running)
+
+    @property
+    def needs_another_look(self) -> bool:
+        return self._must_fence or bool(self._ended)
+
+    @property
+    def has_limited_code_running(self) -> bool:
+        return any(each.permit and each.is_running for each in list(self._running))
+
+    def run(self, request: Any, permit: Permit | None = None) -> None:
+        execution = Execution(request, self._consumer.pool, permit, self._on_end)
+        self._running[execution] = None
+        if permit:
+            self._limited_by_task_id[request.id] = execution
+        execution.start()
+
+    def forget(self, request: Any) -> None:
+        """Drop a request from Celery's books. A copy or a retry shares its id with another."""
+        internals.forget(request)
+        if other := self._limited_by_task_id.get(request.id):
+            state.requests.setdefault(request.id, other.request)
+
+    def collect(self) -> Iterator[Execution]:
+        """Free the slots of calls that have ended, and whose code is certain to have stopped."""
+        if self._must_fence:
+            self.fence()
+        for _ in range(len(self._ended)):
+            execution = self._ended.popleft()
+            if execution.is_still_dying:
+                self._ended.append(execution)
+                continue
+            del self._running[execution]
+            if self._limited_by_task_id.get(execution.request.id) is execution:
+                del self._limited_by_task_id[execution.request.id]
+            self.forget(execution.request)
+            execution.dismantle()
+            yield execution
+
+    def withdraw_unsent(self) -> None:
+        for execution in list(self._running):
+            execution.withdraw_if_unsent()
+
+    def fence(self) -> None:
+        """Stop the calls whose permits are lost. It is called from the lease's own threads."""
+        lost = [each for each in list(self._running) if each.permit and each.permit.lost]
+        if lost and not self._must_fence:
+            logger.error(
+                "The lease could not be renewed in time, so %d limited calls have lost their "
+                "permits. They are stopped if the pool can stop them.",
+                len(lost),
+            )
+        self._must_fence = [each.fence() for each in lost].count(False) > 0
+
+    def _on_end(self, execution: Execution) -> None:
+        self._ended.append(execution)
+        self._wake()
