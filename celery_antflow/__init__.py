@@ -22,6 +22,7 @@ if TYPE_CHECKING:
         StoreUnavailable,
         WaitTimeout,
     )
+    from celery_antflow.installation import install
     from celery_antflow.monitor.seeing import status
     from celery_antflow.permit import Permit
     from celery_antflow.signals import task_blocked
@@ -42,6 +43,7 @@ __all__ = [
     "concurrency_limit",
     "control",
     "current_permit",
+    "install",
     "limited_task",
     "mutex",
     "rate_limit",
@@ -63,6 +65,7 @@ _MODULES = {
         "StoreUnavailable",
         "WaitTimeout",
     ),
+    "installation": ("install",),
     "monitor.seeing": ("status",),
     "permit": ("Permit",),
     "signals": ("task_blocked",),

@@ -21,7 +21,7 @@ from celery_antflow.store.threads import Bell, start_real_thread
 
 logger = logging.getLogger("celery_antflow")
 
-# A batch is sent from the caller's thread while the store is quick, which saves two thread switches.
+# A batch is sent from the caller's thread while the store is quick. It saves two switches.
 _INLINE_TIMEOUT = 0.25
 _QUICK = 0.05
 
@@ -45,7 +45,7 @@ class Reply:
 
 
 class WorkerLease(Lease):
-    """Has a second thread, since the one that renews may be stuck on the network at the deadline."""
+    """Has a second thread, since the one that renews may be stuck on the network by then."""
 
     def __init__(self, settings: Settings, node: str, on_doubt: Callable[[], None]) -> None:
         super().__init__(settings, node=node)

@@ -52,7 +52,7 @@ class Execution:
         request.on_timeout = self._on_timeout
         if self.permit:
             internals.divert_acks(request, self._on_reject)
-        handle = None
+        handle: Any = None
         try:
             self._handle = handle = request.execute_using_pool(self._pool)
         except TaskRevokedError as error:

@@ -44,9 +44,9 @@ class Routes:
     def _match(self, exchange: str, routing_key: str) -> str:
         for queue in self._queues if exchange else ():
             for binding in queue.bindings or [queue]:
-                if binding.exchange and binding.exchange.name == exchange:
-                    if _delivers(binding.exchange.type, binding.routing_key, routing_key):
-                        return str(queue.name)
+                is_bound = binding.exchange and binding.exchange.name == exchange
+                if is_bound and _delivers(binding.exchange.type, binding.routing_key, routing_key):
+                    return str(queue.name)
         return routing_key
 
 
