@@ -87,7 +87,7 @@ class LimitStatus:
     def from_record(cls, limit: Record) -> LimitStatus:
         return cls(
             id=limit["id"],
-            family=limit.get("family", limit["id"]),
+            family=limit.get("family") or limit["id"],
             size=limit.get("size"),
             declared=limit.get("declared"),
             per=limit.get("per"),

@@ -86,6 +86,10 @@ class Overview:
         idle = (limit for limit in others if not limit.get("in_use"))
         yield from itertools.islice(idle, max(0, offset - in_use), None)
 
+    def overridden(self) -> Iterator[Record]:
+        """Yield the limits and families for which an operator has set something."""
+        return self._limits(sorted(self._scan("HSCAN", "overrides")))
+
     def _calls(self, arguments: Record) -> list[Record]:
         return _dated(self._store.call("describe_calls", arguments), "calls")
 
