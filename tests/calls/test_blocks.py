@@ -217,7 +217,12 @@ def test_bare_blocks_take_the_tasks_call_limits_and_its_stages(app):
 def test_a_bare_block_with_nothing_configured_names_the_option(app):
     with pytest.raises(ConfigurationError, match="no task is running.*Set call_concurrency="):
         concurrency_limit().__enter__()
-    task = limited_task(app=app, name="poll")(lambda: rate_limit().__enter__())
+
+    @limited_task(app=app, name="poll")
+    def task():
+        with rate_limit():
+            pass
+
     with pytest.raises(ConfigurationError, match="poll has no call_rate. Set call_rate="):
         task()
     assert call_rate_has_capacity(10**6)

@@ -30,6 +30,10 @@ WAYS = {
 every_way = pytest.mark.parametrize("call", WAYS.values(), ids=WAYS)
 
 
+def must_not_run(n=None):
+    pytest.fail("ran")
+
+
 @pytest.fixture
 def offline_app(new_app):
     """Has no server, and its snoozes move the store's clock."""
@@ -83,13 +87,13 @@ def test_a_call_never_waits_for_what_its_thread_holds(new_app, call, is_free):
 
 @every_way
 def test_wait_timeout_ends_the_wait(app, call, elsewhere):
-    task = limited_task(app=app, mutex="m", wait_timeout=0.05)(lambda: pytest.fail("ran"))
+    task = limited_task(app=app, mutex="m", wait_timeout=0.05)(must_not_run)
     with mutex("m"), pytest.raises(WaitTimeout):
         elsewhere(call, task).result(30)
 
 
 def test_a_skipped_call_is_revoked_with_the_rest_of_its_chain(app, elsewhere):
-    task = limited_task(app=app, mutex="m", on_conflict="skip")(lambda *_: pytest.fail("ran"))
+    task = limited_task(app=app, mutex="m", on_conflict="skip")(must_not_run)
     with mutex("m"):
         result = elsewhere(task.delay).result(30)
         assert result.state == states.REVOKED
@@ -100,7 +104,7 @@ def test_a_skipped_call_is_revoked_with_the_rest_of_its_chain(app, elsewhere):
 
 
 def test_a_call_whose_key_fails_does_not_run(app):
-    task = limited_task(app=app, mutex=lambda n: 1 / n)(lambda n: pytest.fail("ran"))
+    task = limited_task(app=app, mutex=lambda n: 1 / n)(must_not_run)
     assert isinstance(task.delay(0).result, ZeroDivisionError)
 
 
@@ -185,8 +189,15 @@ def test_a_plain_task_can_snooze_in_eager_mode(offline_app):
 
 def test_an_eager_canvas_runs_with_no_server(new_app):
     app = new_app()
-    double = limited_task(app=app, name="double", concurrency=1, mutex="m")(lambda n: 2 * n)
-    total = limited_task(app=app, name="total", mutex="m")(lambda numbers: sum(numbers))
+
+    @limited_task(app=app, concurrency=1, mutex="m")
+    def double(n):
+        return 2 * n
+
+    @limited_task(app=app, mutex="m")
+    def total(numbers):
+        return sum(numbers)
+
     canvas = chord([double.s(n) for n in range(5)], total.s()) | double.s().set(mutex="other")
     assert canvas.delay().get() == 40
 
@@ -200,7 +211,10 @@ def test_a_base_classes_call_runs_once_inside_the_limits(app, call, is_free):
             seen.append(is_free("m"))
             return super().__call__(*args, **kwargs)
 
-    task = limited_task(app=app, base=InContext, mutex="m")(lambda: current_permit().token)
+    @limited_task(app=app, base=InContext, mutex="m")
+    def task():
+        return current_permit().token
+
     assert call(task) > 0
     assert seen == [False]
 
@@ -219,7 +233,10 @@ def test_a_class_based_task_takes_its_annotation(new_app, call, is_free):
 
 
 def test_arguments_may_have_any_name(app):
-    task = limited_task(app=app, mutex="{task}")(lambda task, args, kwargs: task)
+    @limited_task(app=app, mutex="{task}")
+    def task(task, args, kwargs):
+        return task
+
     assert task(task=1, args=2, kwargs=3) == 1
     assert task.delay(task=1, args=2, kwargs=3).get() == 1
 

@@ -22,7 +22,11 @@ def sender(new_app):
 
 @pytest.fixture
 def report(sender):
-    return sender.task(lambda: None, name="report")
+    @sender.task(name="report")
+    def report():
+        pass
+
+    return report
 
 
 def received(app):
