@@ -148,7 +148,7 @@ def _hold(needs: tuple[Need, ...], timeout: float | None, reentrant: bool = Fals
     return Hold(
         get_current_app() if task is None else task.app,
         Plan(needs, wait_timeout=timeout),
-        label="with block" if task is None else task.name,
+        label="A with block" if task is None else task.name,
         task_id=None if task is None else task.request.id,
         urgent=True,
         reentrant=reentrant,

@@ -4,7 +4,7 @@ import os
 import time
 import urllib.request
 
-from celery_antflow import RateLimit, Semaphore, limited_task, rate_limit
+from celery_antflow import RateLimit, Semaphore, current_permit, limited_task, rate_limit
 from tests.harness import latch, make_app, mark, span
 
 if skew := float(os.environ.get("CLOCK_SKEW", "0")):
@@ -18,7 +18,8 @@ tokens = RateLimit("tokens", 1000, per=1, burst=200)
 
 @limited_task(app=app, throttle=RateLimit("starts", 10, per=1, burst=1))
 def paced():
-    mark("paced")
+    # A fencing token follows the store's clock, in microseconds.
+    mark("paced", admitted=current_permit().token / 1e6)
 
 
 @limited_task(app=app, throttle="3/h")
@@ -31,7 +32,7 @@ def complete(size):
     mark("complete", size=size)
 
 
-@limited_task(app=app, call_rate=10, call_rate_period=1, call_rate_burst=1)
+@limited_task(app=app, call_rate=3, call_rate_period=1.5, call_rate_burst=1)
 def fetch(url, times):
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     for _ in range(times):

@@ -75,7 +75,7 @@ def test_a_waiter_does_not_poll(app, shared_redis, elsewhere):
 def test_a_time_out_leaves_the_line(app, elsewhere, timeout):
     with mutex("m"):
         began = time.monotonic()
-        with pytest.raises(WaitTimeout, match="mutex m") as caught:
+        with pytest.raises(WaitTimeout, match="mutex:m") as caught:
             elsewhere(mutex("m", timeout=timeout).__enter__).result(30)
         assert time.monotonic() - began >= timeout - 0.01
         assert caught.value.retry_after > 0

@@ -44,6 +44,8 @@ def test_throttled_calls_are_evenly_spaced_and_charged_once(site):
     starts = site.spans("paced")
     assert len(starts) == 100
     assert_no_faster(starts, 10, began)
+    admitted = sorted(starts.order("admitted"))
+    assert min(b - a for a, b in zip(admitted, admitted[10:], strict=False)) > 0.999
     # A second charge for each call would make it 0.2.
     assert 0.09 < median_gap(starts) < 0.15
     assert not any(worker.problems() for worker in site.workers)
@@ -110,9 +112,12 @@ def test_a_wrong_clock_ends_no_lease(site):
 
 
 class StrictApi(http.server.BaseHTTPRequestHandler):
+    """Allows three requests in any second."""
+
     def do_GET(self):
-        self.server.arrivals.append(time.monotonic())
-        self.send_response(204)
+        now, arrivals = time.monotonic(), self.server.arrivals
+        arrivals.append(now)
+        self.send_response(429 if sum(now - then < 1 for then in arrivals) > 3 else 204)
         self.end_headers()
 
     def log_message(self, *_):
@@ -120,17 +125,16 @@ class StrictApi(http.server.BaseHTTPRequestHandler):
 
 
 def test_a_burst_of_one_does_not_trip_a_sliding_window_server(site):
+    """The tasks ask for three in 1.5 s, which leaves a request half a second to get there."""
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), StrictApi) as server:
         server.arrivals = []
         threading.Thread(target=server.serve_forever, args=[0.02]).start()
         try:
             url = f"http://127.0.0.1:{server.server_port}/"
-            get_all([site.tasks.fetch.delay(url, 8) for _ in range(4)])
+            get_all([site.tasks.fetch.delay(url, 2) for _ in range(4)])
         finally:
             server.shutdown()
-    arrivals = sorted(server.arrivals)
-    assert len(arrivals) == 32
-    print(sorted(round(b - a, 4) for a, b in zip(arrivals, arrivals[10:], strict=False)))
+    assert len(server.arrivals) == len(site.spans("fetched")) == 8
 
 
 def test_the_total_rate_does_not_grow_with_the_workers(make_site):

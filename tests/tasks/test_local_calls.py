@@ -305,4 +305,4 @@ def test_celerys_map_and_chunks_run_an_async_task(app):
         return 2 * n
 
     assert double.map([1, 2]).apply().get() == [2, 4]
-    assert double.chunks([(1,), (2,), (3,)], 2).apply().get() == [[2, 4], [6]]
+    assert double.chunks([(1,), (2,), (3,)], 2).group().apply().get() == [[2, 4], [6]]
