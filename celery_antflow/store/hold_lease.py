@@ -97,7 +97,7 @@ def close(store: Store) -> None:
 
 
 @atexit.register
-def _close_all() -> None:
+def close_all() -> None:
     for store in list(_leases):
         close(store)
 

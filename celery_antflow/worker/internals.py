@@ -12,6 +12,7 @@ from typing import Any
 
 import celery
 from billiard.pool import ApplyResult, Pool
+from celery.concurrency.asynpool import AsynPool
 from celery.utils.functional import noop
 from celery.utils.imports import symbol_by_name
 from celery.worker import request as request_module
@@ -31,6 +32,7 @@ _RELIED_ON = (
     (Consumer, "_restore_prefetch_count_after_connection_restart add_task_queue cancel_task_queue"),
     (ApplyResult, "_write_to accepted discard"),
     (Pool, "_process_by_pid"),
+    (AsynPool, "_event_process_exit"),
     (request_module, "create_request_cls"),
     (strategy, "hybrid_to_proto2 proto1_to_proto2"),
     (state, "requests reserved_requests active_requests task_reserved should_terminate"),
@@ -159,6 +161,22 @@ def process_of(pool: Any, job: Any) -> Any:
     if not pids:
         return job._write_to
     return pool._pool._process_by_pid(pids[0])[0] if pool._pool else None
+
+
+def notice_deaths_at_once(pool: Any) -> None:
+    """A dying process closes its pipes before it can be reaped. If the pool looks in between, it
+    would not look again for 5 s."""
+    processes = pool._pool
+    if not isinstance(processes, AsynPool):
+        return
+    on_exit = processes._event_process_exit
+
+    def look_until_reaped(hub: Any, process: Any, pause: float = 0.002) -> None:
+        on_exit(hub, process)
+        if process in processes._pool and pause < 5:
+            hub.call_later(pause, look_until_reaped, hub, process, pause * 2)
+
+    processes._event_process_exit = look_until_reaped
 
 
 def kill(process: Any) -> None:

@@ -11,9 +11,10 @@ from collections.abc import Callable
 from typing import Any
 
 import click
-from celery import bootsteps
+from celery import bootsteps, signals
 
 from celery_antflow.errors import ConfigurationError
+from celery_antflow.store import hold_lease
 from celery_antflow.store.identity import become_worker, cease_to_be_worker
 from celery_antflow.stores import store_for
 from celery_antflow.tasks.setup import check_tasks
@@ -35,6 +36,11 @@ FLAGS = (
 _SECONDS_TO_FLUSH = 5
 
 
+def _close_leases(**_: object) -> None:
+    # A pool process exits without running `atexit`.
+    hold_lease.close_all()
+
+
 class GateStep(bootsteps.StartStopStep):
     """It starts and stops with each connection to the broker. The lease outlasts them."""
 
@@ -54,6 +60,7 @@ class GateStep(bootsteps.StartStopStep):
         worker = become_worker(consumer.hostname, self.settings.worker_group)
         self.gate = Gate(consumer, self.settings, worker)
         self._has_started = False
+        signals.worker_process_shutdown.connect(_close_leases)
         consumer.antflow = self
         consumer.on_task_request = self.gate.submit
         consumer.add_task_queue = self._then_find_routes(consumer, consumer.add_task_queue)
@@ -62,6 +69,7 @@ class GateStep(bootsteps.StartStopStep):
     def start(self, consumer: Any) -> None:
         if not self._has_started:
             self._has_started = True
+            internals.notice_deaths_at_once(consumer.pool)
             self.gate.start()
             logger.info("Limits are kept in %s", self.settings.safe_url)
         if not consumer.hub:

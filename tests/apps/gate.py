@@ -1,12 +1,16 @@
 import os
 import time
 
+from celery.concurrency.asynpool import AsynPool
 from celery.exceptions import Ignore, Reject
 
 from celery_antflow import Semaphore, Snooze, current_permit, limited_task
 from tests.harness import latch, make_app, mark, span
 
 app = make_app()
+
+# Without its periodic look at its processes, the pool hears of a death at once or never.
+AsynPool.timers = {}
 
 tenant = Semaphore("tenant", 1, key="{who}")
 heavy = Semaphore("heavy", 1, scope="worker")

@@ -1,0 +1,57 @@
+"""The README's example and the quickstart, as they are printed, on a private Redis."""
+
+import re
+import subprocess
+import sys
+
+import pytest
+
+from tests.harness import Worker
+from tests.harness.site import REPOSITORY
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (REPOSITORY / page).read_text(), re.DOTALL)
+
+
+@pytest.fixture
+def start_shop(make_site, closing):
+    site = make_site("plain")
+
+    def start(page):
+        source = blocks(page, "python")[0].replace("redis://localhost:6379/0", site.redis.url)
+        assert "localhost" not in source
+        (site.directory / "shop.py").write_text(source)
+        command = [sys.executable, "-m", "celery", "-A", "shop", "worker", "-c4", "-linfo", "-nw@t"]
+        options = {"env": site.env(), "cwd": site.directory}
+        worker = closing(Worker("w@t", command, site.directory / "shop.log", **options))
+        worker.wait_ready()
+
+        def run(script):
+            done = subprocess.run(
+                [sys.executable, "-c", script],
+                **options,
+                text=True,
+                capture_output=True,
+                check=False,
+            )
+            assert done.returncode == 0, done.stderr
+            return done.stdout
+
+        return worker, run
+
+    return start
+
+
+def test_the_readmes_example_runs(start_shop):
+    worker, run = start_shop("README.md")
+    run("import shop; shop.deploy.delay('1.0')")
+    worker.wait_for_log("Deploying 1.0 to prod")
+
+
+@pytest.mark.slow
+def test_the_quickstart_prints_what_it_says(start_shop):
+    _, run = start_shop("docs/quickstart.md")
+    session = blocks("docs/quickstart.md", "pycon")[0]
+    script = f"import doctest; doctest.run_docstring_examples({session!r}, {{}}); print('over')"
+    assert run(script) == "over\n"
