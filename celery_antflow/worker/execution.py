@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -22,6 +23,9 @@ from celery_antflow.calls.snooze import Snooze
 from celery_antflow.permit import Permit
 from celery_antflow.worker import internals
 
+logger = logging.getLogger("celery_antflow")
+
+_PAUSE_AFTER_POOL_ERROR = 5
 _HOOKS = ("on_success", "on_failure", "on_timeout")
 
 
@@ -57,6 +61,11 @@ class Execution:
             self._handle = handle = request.execute_using_pool(self._pool)
         except TaskRevokedError as error:
             self.error = error
+        except Exception:
+            if not self.permit or request.time_start:
+                raise
+            logger.exception("The pool did not take %s[%s]", request.name, request.id)
+            self.error = Snooze(_PAUSE_AFTER_POOL_ERROR)
         finally:
             # The solo pool has run the task by now, and a pool that is closed never will.
             if handle is None:

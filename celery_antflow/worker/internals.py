@@ -100,8 +100,6 @@ def divert_acks(request: Any, on_reject: Callable[..., None] = noop) -> None:
 
 def ack_now(consumer: Any, message: Any) -> bool:
     """Ack without waiting for a turn of the event loop. False if the connection has gone."""
-    if message.acknowledged:
-        return True
     try:
         message.ack()
         if not consumer._maximum_prefetch_restored:

@@ -29,7 +29,8 @@ class Receipts:
 
     def ack(self, arrival: Arrival, *, is_copy: bool) -> None:
         request, now = arrival.request, time.monotonic()
-        if not internals.ack_now(self._consumer, request.message):
+        # A plain task that snoozes has been acked by Celery, or is about to be.
+        if request.acknowledged or not internals.ack_now(self._consumer, request.message):
             return
         # Redis puts back a message that is held too long, and then an ack does not remove it.
         may_have_copy = (
