@@ -25,18 +25,28 @@ if TYPE_CHECKING:
     from celery_antflow.installation import install
     from celery_antflow.monitor.seeing import status
     from celery_antflow.permit import Permit
+    from celery_antflow.pipeline.executor import AsyncExecutor
+    from celery_antflow.pipeline.pipeline import Pipeline
+    from celery_antflow.pipeline.results import PipelineResult
+    from celery_antflow.pipeline.run import Run
+    from celery_antflow.pipeline.stage import Stage
     from celery_antflow.signals import task_blocked
     from celery_antflow.tasks.decorator import limited_task
 
 __all__ = [
     "AntflowError",
+    "AsyncExecutor",
     "CallDropped",
     "ConfigurationError",
     "LeaseLost",
     "Permit",
+    "Pipeline",
+    "PipelineResult",
     "RateLimit",
+    "Run",
     "Semaphore",
     "Snooze",
+    "Stage",
     "StoreUnavailable",
     "WaitTimeout",
     "call_rate_has_capacity",
@@ -68,6 +78,11 @@ _MODULES = {
     "installation": ("install",),
     "monitor.seeing": ("status",),
     "permit": ("Permit",),
+    "pipeline.executor": ("AsyncExecutor",),
+    "pipeline.pipeline": ("Pipeline",),
+    "pipeline.results": ("PipelineResult",),
+    "pipeline.run": ("Run",),
+    "pipeline.stage": ("Stage",),
     "signals": ("task_blocked",),
     "tasks.decorator": ("limited_task",),
 }

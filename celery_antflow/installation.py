@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from celery_antflow.pipeline.setup import install_pipeline_support
 from celery_antflow.stores import is_installed, mark_installed
 from celery_antflow.tasks.setup import install_task_support
 from celery_antflow.worker.remote import register_commands
@@ -19,6 +20,7 @@ def install(app: Any) -> None:
         return
     mark_installed(app)
     install_task_support(app)
+    install_pipeline_support()
     app.steps["consumer"].add(GateStep)
     app.user_options["worker"].update(FLAGS)
     register_commands()

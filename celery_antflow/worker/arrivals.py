@@ -37,35 +37,44 @@ def make_arrival(
     request: Any, routes: Routes, group: str, redelivery_window: float, received_at: float
 ) -> Arrival:
     """Raises whatever the user's key function does, or `ConfigurationError`."""
-    plan = plan_for(request.task, request.args, request.kwargs, request.request_dict, group)
     message = pack_message(request.message)
+    record = record_call(
+        request, message, routes.of(request.message), group, is_amqp=routes.is_amqp
+    )
+    record["unacked"] = round(redelivery_window * 1000)
+    for hook in hooks.before_enter:
+        hook(request, record)
+    return Arrival(request, record, message, received_at)
+
+
+def record_call(
+    request: Any, message: bytes, route: str, group: str, *, is_amqp: bool
+) -> dict[str, Any]:
+    """Return the record of a call, whether or not it came through the broker."""
+    plan = plan_for(request.task, request.args, request.kwargs, request.request_dict, group)
     if len(message) > MAX_MESSAGE_BYTES:
         raise ConfigurationError(
             f"The message of this call is {len(message):,} bytes long, and the bound for a limited "
             f"call is {MAX_MESSAGE_BYTES:,}; pass a reference to the data in its place."
         )
-    route = routes.of(request.message)
     record = plan_record(plan)
     record.update(
-        id=_call_id(request, route, routes.is_amqp),
+        id=_call_id(request, route, is_amqp),
         name=request.type,
         task_id=_as_text(request.id),
         route=route,
         tags=[tag("task", request.id), *stamp_tags(request.stamps)],
-        unacked=round(redelivery_window * 1000),
     )
     if priority := _priority(request.delivery_info["priority"]):
         # The store serves the lowest number first, as Redis does. RabbitMQ serves the highest.
-        record["priority"] = -priority if routes.is_amqp else priority
+        record["priority"] = -priority if is_amqp else priority
     if request.task.acks_late:
         record["late"] = True
     if request.expires:
         left = max(request.expires.timestamp() - time.time(), 0) * 1000
         if left < record.get("patience", float("inf")):
             record.update(patience=left, impatient="expired")
-    for hook in hooks.before_enter:
-        hook(request, record)
-    return Arrival(request, record, message, received_at)
+    return record
 
 
 def stamp_tags(stamps: dict[str, Any]) -> list[str]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+from collections.abc import Mapping
 from typing import Any
 
 from billiard.einfo import ExceptionInfo
@@ -23,27 +24,33 @@ _WHY_REVOKED = {
 }
 
 
-def report(request: Any, grant: dict[str, Any]) -> None:
-    """Tell Celery of the `fate` of a call that the store dropped."""
+def error_for(name: str, grant: Mapping[str, Any]) -> Exception:
+    """Return the error of a call of the task `name`, which the store dropped with a `fate`."""
     fate, limit = grant["fate"], grant.get("limit", "a worker")
+    error: Exception
     if fate == "timed_out":
-        fail(request, WaitTimeout(f"{request.name} did not get {limit} within its wait_timeout."))
+        error = WaitTimeout(f"{name} did not get {limit} within its wait_timeout.")
     elif fate == "too_costly":
-        fail(
-            request,
-            ConfigurationError(
-                f"The cost of {request.name} can never fit {limit}, whose size is now "
-                f"{grant['size']:g}; lower the cost or raise the limit."
-            ),
+        error = ConfigurationError(
+            f"The cost of {name} can never fit {limit}, whose size is now {grant['size']:g}; "
+            "lower the cost or raise the limit."
         )
     elif fate == "lost":
-        if not _has_result(request):
-            fail(request, WorkerLostError("The worker that ran this call died or lost its lease."))
+        error = WorkerLostError("The worker that ran this call died or lost its lease.")
     else:
-        reason = _WHY_REVOKED.get(fate, fate).format(limit=limit)
-        logger.info("Dropped %s[%s]: %s", request.name, request.id, reason)
-        internals.announce_revoked(request, reason, expired=fate == "expired")
-        revoke_rest_of_chain(request, reason)
+        error = TaskRevokedError(_WHY_REVOKED.get(fate, fate).format(limit=limit))
+    return error
+
+
+def report(request: Any, grant: dict[str, Any]) -> None:
+    """Tell Celery of the `fate` of a call that the store dropped."""
+    error = error_for(request.name, grant)
+    if isinstance(error, TaskRevokedError):
+        logger.info("Dropped %s[%s]: %s", request.name, request.id, error)
+        internals.announce_revoked(request, str(error), expired=grant["fate"] == "expired")
+        revoke_rest_of_chain(request, str(error))
+    elif not (isinstance(error, WorkerLostError) and _has_result(request)):
+        fail(request, error)
 
 
 def fail(request: Any, error: BaseException) -> None:

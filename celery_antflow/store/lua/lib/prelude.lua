@@ -27,6 +27,13 @@
 --   inbox:<id>             list    news for the lease's process
 --   children               hash    pool process -> its lease
 --   timers                 zset    chores, by when they are due
+--   items                  hash    what a pipeline's item in flight needs for its next call
+--   runs, idle-runs        zset    runs with items in flight; the others, by when they expire
+--   run:<id>               string  a run's record. It expires once idle, as do the keys below
+--   run-items:<id>         hash    its items' inputs and outcomes
+--   run-backlog:<id>       list    items that have not entered
+--   run-ended:<id>         list    items in the order of their ends; `run-failed:<id>` is a zset
+--   run-news:<id>          stream  one entry, replaced to wake clients
 --   stats                  hash    counters for metrics; expires
 
 local FORMAT = 1

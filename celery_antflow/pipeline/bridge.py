@@ -1,0 +1,70 @@
+"""Streams a run to asyncio. The work is done in a thread, so the event loop never blocks."""
+
+from __future__ import annotations
+
+import asyncio
+import contextvars
+from collections.abc import AsyncGenerator, AsyncIterable, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+from celery_antflow.pipeline.feeding import Stream
+from celery_antflow.pipeline.launcher import Launcher
+from celery_antflow.pipeline.results import PipelineResult
+
+_END = object()
+
+
+async def stream(
+    launcher: Launcher, items: Iterable[Any] | AsyncIterable[Any], *, progress: bool
+) -> AsyncGenerator[PipelineResult, None]:
+    source = _Source(items) if isinstance(items, AsyncIterable) else None
+    thread = ThreadPoolExecutor(1, thread_name_prefix="antflow-stream")
+    context = contextvars.copy_context()
+
+    def in_thread(function: Any, *args: Any) -> asyncio.Future[Any]:
+        return asyncio.wrap_future(thread.submit(context.run, function, *args))
+
+    given: Any = source or items
+    reader = Stream(launcher, given, progress=progress)
+    rounds = reader.rounds()
+    try:
+        while (results := await in_thread(next, rounds, None)) is not None:
+            for result in results:
+                yield result
+    finally:
+        reader.give_up()
+        if source:
+            source.close()
+        closed = in_thread(rounds.close)
+        thread.shutdown(wait=False)
+        await asyncio.shield(closed)
+
+
+class _Source:
+    """Lets the thread read an asynchronous iterable, which stays on its own loop."""
+
+    def __init__(self, items: AsyncIterable[Any]) -> None:
+        self._items = aiter(items)
+        self._loop = asyncio.get_running_loop()
+        self._pending: Future[Any] | None = None
+        self._is_closed = False
+
+    def __iter__(self) -> _Source:
+        return self
+
+    def __next__(self) -> Any:
+        self._pending = asyncio.run_coroutine_threadsafe(self._next(), self._loop)
+        if self._is_closed:
+            self._pending.cancel()
+        if (item := self._pending.result()) is _END:
+            raise StopIteration
+        return item
+
+    def close(self) -> None:
+        self._is_closed = True
+        if self._pending:
+            self._pending.cancel()
+
+    async def _next(self) -> Any:
+        return await anext(self._items, _END)

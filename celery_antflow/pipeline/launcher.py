@@ -1,0 +1,118 @@
+"""Makes the entry with which an item begins a stage of a run."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from celery_antflow.errors import ConfigurationError
+from celery_antflow.pipeline import payloads
+from celery_antflow.pipeline.apps import signature_of
+from celery_antflow.pipeline.builder import build_links
+from celery_antflow.pipeline.capture import Captured, Catcher
+from celery_antflow.pipeline.links import call_of
+from celery_antflow.pipeline.stage import Stage
+from celery_antflow.pipeline.step import Step
+from celery_antflow.store import records, runs
+from celery_antflow.stores import store_for
+
+Link = tuple[Step, Any]
+
+
+class Launcher:
+    """For one run of a pipeline, on workers."""
+
+    #: How many entries may be made before the first of them is stored.
+    batch_size = runs.PAGE
+
+    def __init__(
+        self, app: Any, name: str, stages: Sequence[Stage], on_complete: Any, run_id: str
+    ) -> None:
+        self.app, self.name, self.stages, self.run_id = app, name, stages, run_id
+        self.store = store_for(app)
+        self._group = self.store.settings.worker_group
+        self._links = build_links(app, name, stages, group=self._group, in_run=True)
+        self._on_complete = None if on_complete is None else signature_of(on_complete)
+        self._connection = app.connection_for_write()
+        self._tag = records.tag("run", run_id)
+
+    def opening(self, **traits: bool) -> runs.Record:
+        """Return the record of the new run. `traits` are `streamed` or `held`."""
+        for step, link in self._links:
+            if link.task not in self.app.tasks:
+                raise ConfigurationError(
+                    f"Stage {step.stage!r} has the task {link.task}, which is not registered "
+                    "here, so its limits are unknown. Import its module first."
+                )
+        stages = [
+            runs.without_none(
+                name=stage.name,
+                routes=stage.queue and {records.route(records.ANY_GROUP, stage.queue): True},
+            )
+            for stage in self.stages
+        ]
+        seconds = self.app.backend.prepare_expires(None)
+        return runs.without_none(
+            id=self.run_id,
+            pipeline=self.name,
+            stages=stages,
+            tag=self._tag,
+            keep=seconds * 1000 if seconds else None,
+            **traits,
+        )
+
+    def entry(self, index: int, item: Any) -> runs.Entry:
+        """Return a new item's entry. Raises kombu's `EncodeError` if it cannot be stored."""
+        _, first = self._links[0]
+        serializer = first.options.get("serializer") or first.type.serializer
+        given = payloads.encode(item, serializer)
+        entry = self.resume(index, 1, item)
+        entry.given = given
+        return entry
+
+    def resume(self, index: int, stage_number: int, value: Any) -> runs.Entry:
+        (step, first), *rest = self._from(stage_number)
+        message = b""
+        try:
+            captured = self._capture(first, value, chain=[link for _, link in reversed(rest)])
+            message = captured.packed
+            call = call_of(self.app, captured, self._group, step)
+        except Exception as error:
+            # Whatever a key's function raises belongs to this item alone.
+            return self.failure(index, stage_number, error, message)
+        call.record["tags"].append(self._tag)
+        return runs.Entry(index, call=call.record, message=message)
+
+    def failure(
+        self, index: int, stage_number: int, error: BaseException, resume: bytes = b""
+    ) -> runs.Entry:
+        account, payload = payloads.encode_error(self.app, error)
+        outcome = {"state": "failed", "stage": stage_number, "error": account}
+        return runs.Entry(index, outcome=outcome, message=resume, payload=payload)
+
+    def callback(self) -> runs.Call | None:
+        """Return the call of `on_complete`, for the store to enter when the time comes."""
+        if self._on_complete is None:
+            return None
+        return call_of(self.app, self._capture(self._on_complete, self.run_id), self._group)
+
+    def fill(self, entries: Sequence[runs.Entry] = (), **changes: Any) -> runs.Record:
+        return runs.fill(self.store, self.run_id, entries, **changes)
+
+    def _from(self, stage_number: int) -> list[Link]:
+        return [(step, link) for step, link in self._links if step.stage_number >= stage_number]
+
+    def _capture(self, signature: Any, value: Any, **options: Any) -> Captured:
+        # Told to expect a result, the backend would subscribe to it for this process.
+        ignores = signature.options.get("ignore_result", signature.type.ignore_result)
+        headers = {**(signature.options.get("headers") or {}), "ignore_result": ignores}
+        catcher = Catcher(self.app, self._connection)
+        signature.apply_async(
+            (value,),
+            producer=catcher,
+            headers=headers,
+            ignore_result=True,
+            add_to_parent=False,
+            **options,
+        )
+        return catcher.captured

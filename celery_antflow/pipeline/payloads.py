@@ -1,0 +1,67 @@
+"""How a run keeps its items, values and errors: with the app's own serializers."""
+
+from __future__ import annotations
+
+import builtins
+from collections.abc import Mapping
+from typing import Any
+
+from celery import exceptions
+from celery.utils.serialization import create_exception_cls
+from kombu import serialization
+from kombu.utils.encoding import safe_str
+
+from celery_antflow import errors
+from celery_antflow.worker import endings, messages
+
+_LONGEST_MESSAGE = 1000
+
+
+def encode(value: Any, serializer: str) -> bytes:
+    content_type, encoding, data = serialization.dumps(value, serializer)
+    return messages.pack(data, content_type, encoding, None, None, None)
+
+
+def decode(app: Any, packed: bytes) -> Any:
+    if not packed:
+        return None
+    names = [*app.conf.accept_content, *(app.conf.result_accept_content or ())]
+    return messages.unpack(packed, serialization.prepare_accept_content(names)).decode()
+
+
+def encode_value(app: Any, value: Any) -> bytes:
+    return encode(value, app.conf.result_serializer)
+
+
+def encode_error(app: Any, error: BaseException) -> tuple[dict[str, str], bytes]:
+    """Return an account of the error that any script can read, and the error itself."""
+    text = safe_str(error)[:_LONGEST_MESSAGE].encode(errors="backslashreplace").decode()
+    account = {"type": type(error).__name__, "message": text}
+    try:
+        return account, encode_value(app, app.backend.prepare_exception(error))
+    except Exception:
+        return account, b""
+
+
+def error_of(app: Any, outcome: Mapping[str, Any], payload: bytes) -> BaseException:
+    """Return why an item did not succeed."""
+    if outcome["state"] == "cancelled":
+        return _named("TaskRevokedError", "The run was cancelled.")
+    if payload:
+        error: BaseException = app.backend.exception_to_python(decode(app, payload))
+        return error
+    if account := outcome.get("error"):
+        return _named(account["type"], account["message"])
+    if "fate" in outcome:
+        return endings.error_for(outcome["name"], outcome)
+    return _named("Ignore", f"{outcome['name']} ended without a result.")
+
+
+def _named(name: str, message: str) -> BaseException:
+    """Rebuild an error that the gate saw, of which only the name and the text are known."""
+    for module in (errors, exceptions, builtins):
+        kind = getattr(module, name, None)
+        if isinstance(kind, type) and issubclass(kind, Exception):
+            return kind(message)
+    unknown: BaseException = create_exception_cls(name, __name__)(message)
+    return unknown

@@ -1,0 +1,156 @@
+"""`Pipeline`: what users build and run."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import inspect
+import uuid
+from collections.abc import AsyncGenerator, AsyncIterable, Generator, Iterable, Sequence
+from operator import attrgetter
+from typing import Any
+
+from celery import chain, current_app
+from celery._state import task_join_will_block
+
+from celery_antflow.errors import AntflowError, ConfigurationError
+from celery_antflow.needs import check_name
+from celery_antflow.pipeline import bridge, feeding
+from celery_antflow.pipeline.apps import as_task, require_install
+from celery_antflow.pipeline.builder import build_links, check_pipeline_name, check_stages
+from celery_antflow.pipeline.eager import EagerLauncher
+from celery_antflow.pipeline.launcher import Launcher
+from celery_antflow.pipeline.results import PipelineResult
+from celery_antflow.pipeline.run import Run, read
+from celery_antflow.pipeline.stage import Stage
+from celery_antflow.stores import store_for
+
+
+class WouldBlock(AntflowError, RuntimeError):
+    """Waiting here would stop an event loop, or take a pool process from the pipeline itself."""
+
+
+class Pipeline:
+    """Stages that each item goes through, as a Celery chain.
+
+    Pipelines with the same `name` share their stages' limits. `on_complete` is a task or a
+    signature that is called with a run's id when that run is done.
+    """
+
+    def __init__(
+        self, stages: Sequence[Stage], *, name: str | None = None, on_complete: Any = None
+    ) -> None:
+        self.stages = check_stages(stages)
+        default = "+".join(stage.name for stage in self.stages)
+        self.name = check_pipeline_name(default if name is None else name, self.stages)
+        try:
+            self._on_complete = None if on_complete is None else as_task(on_complete)
+        except ConfigurationError as error:
+            raise ConfigurationError(f"on_complete of pipeline {self.name!r}: {error}") from None
+
+    def __repr__(self) -> str:
+        return f"<Pipeline {self.name!r}: {' | '.join(stage.name for stage in self.stages)}>"
+
+    def run(self, items: Iterable[Any], *, progress: bool = False) -> list[PipelineResult]:
+        """Return every item's result, failed ones too, in input order."""
+        return sorted(self._stream(items, progress, "run"), key=attrgetter("index"))
+
+    async def arun(
+        self, items: Iterable[Any] | AsyncIterable[Any], *, progress: bool = False
+    ) -> list[PipelineResult]:
+        """`run`, for asyncio."""
+        async with contextlib.aclosing(self.astream(items, progress=progress)) as results:
+            return sorted([result async for result in results], key=attrgetter("index"))
+
+    def stream(
+        self, items: Iterable[Any], *, progress: bool = False
+    ) -> Generator[PipelineResult, None, None]:
+        """Yield results as items end. Leaving early cancels the items that have not begun."""
+        return self._stream(items, progress, "stream")
+
+    def astream(
+        self, items: Iterable[Any] | AsyncIterable[Any], *, progress: bool = False
+    ) -> AsyncGenerator[PipelineResult, None]:
+        """`stream`, for asyncio."""
+        if not isinstance(items, AsyncIterable):
+            _check_items(items)
+        return bridge.stream(self._launcher(None), items, progress=progress)
+
+    def submit(self, items: Iterable[Any], *, run_id: str | None = None) -> Run:
+        """Store all the items as a run that needs no client. The same `run_id` twice is one run."""
+        _check_items(items)
+        launcher = self._launcher(run_id)
+        feeding.submit(launcher, items)
+        return Run(launcher)
+
+    def attach(self, run_id: str) -> Run:
+        """Return a run of this pipeline, in any process. Raises `AntflowError` if there is none."""
+        launcher = self._launcher(check_name(run_id, "run_id"))
+        read(launcher)
+        return Run(launcher)
+
+    def s(self, *args: Any, **kwargs: Any) -> Any:
+        """Return one item as a Celery chain, which takes the same limits as runs do."""
+        app = self._app()
+        group = store_for(app).settings.worker_group
+        links = build_links(app, self.name, self.stages, group=group, in_run=False)
+        first, *rest = (link for _, link in links)
+        return chain([first.clone(args, kwargs), *rest], app=app)
+
+    def _stream(
+        self, items: Iterable[Any], progress: bool, method: str
+    ) -> Generator[PipelineResult, None, None]:
+        _check_items(items)
+        launcher = self._launcher(None)
+        _check_may_block(launcher.app, method)
+        return _each_result(feeding.Stream(launcher, items, progress=progress))
+
+    def _app(self) -> Any:
+        # Functions are registered on every app, so only the other tasks say which one is meant.
+        bound = (
+            signature.app
+            for stage in self.stages
+            for task, signature in zip(stage.tasks, stage.signatures(), strict=True)
+            if not inspect.isfunction(task)
+        )
+        app = next(bound, None) or current_app._get_current_object()
+        require_install(app, f"Pipeline {self.name!r}")
+        if app.conf.task_protocol != 2:
+            raise ConfigurationError("Pipelines need Celery's default task_protocol, which is 2.")
+        return app
+
+    def _launcher(self, run_id: str | None) -> Launcher:
+        if run_id is not None and not check_name(run_id, "run_id"):
+            raise ConfigurationError("run_id must not be empty; leave it out for a fresh one.")
+        app = self._app()
+        kind = EagerLauncher if app.conf.task_always_eager else Launcher
+        return kind(app, self.name, self.stages, self._on_complete, run_id or str(uuid.uuid4()))
+
+
+def _each_result(stream: feeding.Stream) -> Generator[PipelineResult, None, None]:
+    with contextlib.closing(stream.rounds()) as rounds:
+        for results in rounds:
+            yield from results
+
+
+def _check_items(items: object) -> None:
+    if isinstance(items, Iterable) and not isinstance(items, (str, bytes)):
+        return
+    if isinstance(items, AsyncIterable):
+        raise ConfigurationError("Only arun() and astream() take an asynchronous iterable.")
+    raise ConfigurationError(
+        f"A pipeline takes an iterable of items, not {items!r:.60}. Put a single item in a list."
+    )
+
+
+def _check_may_block(app: Any, method: str) -> None:
+    if task_join_will_block() and not app.conf.task_always_eager:
+        raise WouldBlock(
+            f"{method}() in a task holds a pool process that the pipeline may need. Use submit() "
+            "with on_complete, or else celery.result.allow_join_result()."
+        )
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        return
+    raise WouldBlock(f"{method}() would block the running event loop; use a{method}() there.")

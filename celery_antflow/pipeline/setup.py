@@ -1,0 +1,15 @@
+"""What `install` adds for pipelines."""
+
+from __future__ import annotations
+
+from celery_antflow.pipeline.eager import limit_applied_steps
+from celery_antflow.pipeline.handover import hand_over_steps
+from celery_antflow.pipeline.links import amend_record
+from celery_antflow.worker import hooks
+
+
+def install_pipeline_support() -> None:
+    hand_over_steps()
+    limit_applied_steps()
+    if amend_record not in hooks.before_enter:
+        hooks.before_enter.append(amend_record)

@@ -1,0 +1,243 @@
+-- A pipeline's run: its counts, the backlog of items that have not entered, and their outcomes.
+--
+-- As opened: pipeline, stages ({name}), keep (ms for which it outlives its last item), streamed.
+-- total, succeeded, failed, cancelled   items; each of `stages` counts those that are there
+-- unplaced     items that have no place yet; `turn` is set while one of them is in a line
+-- sealed       all its input is stored; until then, `attended` is when its client counts as gone
+-- held         nothing starts before it is sealed
+-- retrying     until when a client may be putting back more failed items
+-- stopped      'all' once it is cancelled, 'unbegun' if items that have begun may finish
+
+local Run = {}
+local RUN_PARTS = {'run', 'run-items', 'run-backlog', 'run-ended', 'run-failed', 'run-news'}
+local ACTIVE_RUNS, IDLE_RUNS = PREFIX .. 'runs', PREFIX .. 'idle-runs'
+local UNSEALED_LIFE = 86400000
+local runs, changed_runs, hungry_runs = {}, {}, {}
+
+function Run.key(run, part) return PREFIX .. part .. ':' .. run.id end
+
+function Run.find(id)
+  local run = runs[id]
+  if run == nil then
+    local stored = command('GET', PREFIX .. 'run:' .. id)
+    run = stored and decode(stored) or false
+    runs[id] = run
+  end
+  return run or nil
+end
+
+function Run.touch(run) changed_runs[run.id] = run end
+
+function Run.open(run)
+  run.started = math.floor(now)
+  runs[run.id] = run
+  Run.touch(run)
+  return run
+end
+
+function Run.discard(run)
+  for _, part in ipairs(RUN_PARTS) do command('UNLINK', Run.key(run, part)) end
+  command('ZREM', ACTIVE_RUNS, run.id)
+  command('ZREM', IDLE_RUNS, run.id)
+  runs[run.id], changed_runs[run.id] = false, nil
+end
+
+-- An item's fields: input, call (its record, while in the backlog), resume (the message that
+-- begins the stage where it stands or has failed), outcome and payload (its value or error).
+function Run.get(run, field, index)
+  return command('HGET', Run.key(run, 'run-items'), field .. ':' .. index)
+end
+
+function Run.set(run, field, index, value)
+  local key = Run.key(run, 'run-items')
+  if value and value ~= '' then command('HSET', key, field .. ':' .. index, value)
+  else command('HDEL', key, field .. ':' .. index) end
+end
+
+function Run.count(run, stage, state, amount)
+  add(run.stages[stage], state, amount)
+  Run.touch(run)
+end
+
+function Run.note_route(run, stage, route)
+  run.stages[stage].routes = run.stages[stage].routes or {}
+  run.stages[stage].routes[route] = true
+end
+
+function Run.is_idle(run)
+  return (run.succeeded or 0) + (run.failed or 0) + (run.cancelled or 0) == (run.total or 0)
+end
+
+function Run.is_done(run)
+  if run.held or not Run.is_idle(run) or (run.retrying or 0) > now then return false end
+  return run.sealed or (run.attended or 0) <= now
+end
+
+-- Sends `on_complete`, once for each time that the run has become done. True if it just has.
+function Run.complete(run)
+  if run.completed or not (run.sealed and Run.is_done(run)) then return false end
+  run.completed, run.has_news = true, true
+  Run.touch(run)
+  local callback = Run.get(run, 'call', 'complete')
+  if callback then
+    callback = decode(callback)
+    callback.id = callback.id .. '.' .. Store.next_number()
+    Call.enter(callback, Run.get(run, 'resume', 'complete'))
+  end
+  return true
+end
+
+-- `outcome` has state (succeeded, failed or cancelled) and stage; a failure has error or fate.
+function Run.record(run, index, outcome, payload, resume)
+  outcome.number = command('RPUSH', Run.key(run, 'run-ended'), index)
+  Run.set(run, 'outcome', index, encode(outcome))
+  Run.set(run, 'payload', index, payload)
+  Run.set(run, 'resume', index, outcome.state == 'failed' and resume)
+  if outcome.state == 'failed' then command('ZADD', Run.key(run, 'run-failed'), index, index) end
+  add(run, outcome.state, 1)
+  Run.count(run, outcome.stage, outcome.state, 1)
+  run.has_news = run.has_news or run.streamed
+end
+
+-- Undoes the failure with this `number`. False if the item has moved on from it.
+function Run.reopen(run, index, number)
+  local outcome = decode(Run.get(run, 'outcome', index) or '{}')
+  if outcome.state ~= 'failed' or outcome.number ~= number then return false end
+  Run.set(run, 'outcome', index, nil)
+  Run.set(run, 'payload', index, nil)
+  command('ZREM', Run.key(run, 'run-failed'), index)
+  add(run, 'failed', -1)
+  Run.count(run, outcome.stage, 'failed', -1)
+  run.completed, run.stopped = nil, nil
+  return true
+end
+
+function Run.feed_soon(run) hungry_runs[#hungry_runs + 1] = run end
+
+function Run.queue(run, index, call, message)
+  call.item.run, call.item.index, call.item.queued = run.id, index, math.floor(now)
+  Run.set(run, 'call', index, encode(call))
+  Run.set(run, 'resume', index, message)
+  command('RPUSH', Run.key(run, 'run-backlog'), index)
+  add(run, 'unplaced', 1)
+  Run.count(run, call.item.stage, 'waiting', 1)
+  Run.note_route(run, call.item.stage, call.route)
+end
+
+-- The run's item that stood in a line has a place, or has ended.
+function Run.pass_turn(run)
+  run.turn, run.has_news = nil, run.has_news or (run.streamed and not run.sealed)
+  add(run, 'unplaced', -1)
+  Run.touch(run)
+  Run.feed_soon(run)
+end
+
+local function feed(run)
+  if run.turn or not run.unplaced or (run.held and not run.stopped) then return end
+  if not Store.spend() then return Timer.resume('item', 'feed:' .. run.id) end
+  local index = tonumber(command('LPOP', Run.key(run, 'run-backlog')))
+  local call, message = decode(Run.get(run, 'call', index)), Run.get(run, 'resume', index)
+  Run.set(run, 'call', index, nil)
+  Run.set(run, 'resume', index, nil)
+  if run.stopped then
+    Run.count(run, call.item.stage, 'waiting', -1)
+    Run.record(run, index, {state = 'cancelled', stage = call.item.stage})
+    Run.pass_turn(run)
+    return Run.complete(run)
+  end
+  -- An ETA and an expiry are moments, which have come closer in the backlog.
+  local waited = now - call.item.queued
+  if call.impatient == 'expired' then
+    call.patience = math.max(0, call.patience - math.max(0, waited - (call.delay or 0)))
+  end
+  call.delay = call.delay and call.delay > waited and call.delay - waited or nil
+  call.item.queued, call.item.turn, call.item.counted = nil, true, 'waiting'
+  run.turn = true
+  Run.touch(run)
+  Call.enter(call, message)
+end
+
+-- Each run has one item at a time in a line, so runs take turns. True if any had its turn.
+function Run.feed_all()
+  if not hungry_runs[1] then return false end
+  local pending = hungry_runs
+  hungry_runs = {}
+  for _, run in ipairs(pending) do feed(run) end
+  return true
+end
+
+-- Drops the calls of a stopped run, from the call `after` on. Those that run end by themselves.
+function Run.sweep(run, after)
+  while run.stopped do
+    local id = Call.tagged(run.tag, after, 1)[1]
+    if not id then return end
+    if not Store.spend() then
+      return Timer.resume('item', 'sweep:' .. encode({run.id, after}))
+    end
+    local call = Call.find(id)
+    if call.item and (run.stopped == 'all' or not (call.item.begun or call.token)) then
+      Call.revoke(call, 'revoked')
+    end
+    after = id
+  end
+end
+
+function Run.describe(run)
+  local stages = {}
+  for i, stage in ipairs(run.stages) do
+    local unstaffed = {}
+    for route in pairs(stage.routes or {}) do
+      if not Lease.is_staffed(route) then unstaffed[#unstaffed + 1] = route end
+    end
+    stages[i] = {
+      name = stage.name, waiting = stage.waiting, running = stage.running, snoozed = stage.snoozed,
+      failed = stage.failed, cancelled = stage.cancelled, unstaffed = unstaffed,
+    }
+  end
+  return {
+    id = run.id, pipeline = run.pipeline, started = run.started, stages = stages,
+    total = run.total, succeeded = run.succeeded, failed = run.failed, cancelled = run.cancelled,
+    unplaced = run.unplaced, sealed = run.sealed, stopped = run.stopped, done = Run.is_done(run),
+    news = run.news,
+  }
+end
+
+-- Milliseconds for which a run with nothing in flight is kept, or nil if it stays.
+local function life_of(run)
+  if not (run.held or Run.is_idle(run)) then return nil end
+  local keep = run.keep or (not run.sealed and UNSEALED_LIFE)
+  return keep and math.ceil(keep + math.max(0, (run.attended or 0) - now)) or nil
+end
+
+local function list_as_idle(run, life)
+  command('ZREM', ACTIVE_RUNS, run.id)
+  for _, id in ipairs(command('ZRANGEBYSCORE', IDLE_RUNS, 0, now, 'LIMIT', 0, 8)) do
+    command('ZREM', IDLE_RUNS, id)
+  end
+  command('ZADD', IDLE_RUNS, life and math.ceil(now + life) or '+inf', run.id)
+  local last = command('ZRANGE', IDLE_RUNS, -1, -1, 'WITHSCORES')[2]
+  if last == 'inf' or last == NEVER then return command('PERSIST', IDLE_RUNS) end
+  command('PEXPIRE', IDLE_RUNS, math.ceil(tonumber(last) - now))
+end
+
+local function save(run)
+  if run.has_news then
+    run.news = command('XADD', Run.key(run, 'run-news'), 'MAXLEN', 1, '*', 'news', 1)
+  end
+  local life, was_active = life_of(run), run.active
+  run.has_news, run.active = nil, not (run.held or Run.is_idle(run)) or nil
+  command('SET', Run.key(run, 'run'), encode(run))
+  if run.active and was_active then return end
+  for _, part in ipairs(RUN_PARTS) do
+    if life then command('PEXPIRE', Run.key(run, part), life)
+    else command('PERSIST', Run.key(run, part)) end
+  end
+  if not run.active then return list_as_idle(run, life) end
+  command('ZREM', IDLE_RUNS, run.id)
+  command('ZADD', ACTIVE_RUNS, run.started, run.id)
+end
+
+function Run.save_all()
+  for _, run in pairs(changed_runs) do save(run) end
+  changed_runs = {}
+end

@@ -1,0 +1,147 @@
+"""Pipelines' runs in the store. `lua/lib/run.lua` describes their records."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+from celery_antflow.errors import StoreUnavailable
+from celery_antflow.store.store import Store
+
+#: The most items in one script, so that none keeps the store busy for long.
+PAGE = 100
+_LONGEST_BLOCK_SECONDS = 1.0
+
+Record = dict[str, Any]
+Order = Literal["input", "failed", "ended"]
+
+
+class Call(NamedTuple):
+    """A call that is ready to enter the store."""
+
+    record: Record
+    message: bytes
+
+
+@dataclass
+class Entry:
+    """An item on its way into a run, with either the call that begins it or its outcome."""
+
+    index: int
+    given: bytes = b""
+    call: Record | None = None
+    outcome: Record | None = None
+    message: bytes = b""
+    payload: bytes = b""
+    #: For an item that is put back: the `number` of its failure.
+    after: int | None = None
+
+    @property
+    def size(self) -> int:
+        return len(self.given) + len(self.message) + len(self.payload)
+
+
+class Page(NamedTuple):
+    run: Record
+    #: Each outcome with the fields that were asked for.
+    outcomes: list[tuple[Record, list[bytes]]]
+    next: int
+
+
+def without_none(**fields: Any) -> Record:
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def fill(
+    store: Store,
+    run_id: str,
+    entries: Sequence[Entry] = (),
+    *,
+    callback: Call | None = None,
+    **changes: Any,
+) -> Record:
+    """Run `fill_run.lua`, which lists the `changes`."""
+    items = [
+        without_none(index=entry.index, call=entry.call, outcome=entry.outcome, after=entry.after)
+        for entry in entries
+    ]
+    arguments = without_none(
+        id=run_id, items=items or None, callback=callback and callback.record, **changes
+    )
+    payloads = [part for entry in entries for part in (entry.given, entry.message, entry.payload)]
+    reply: Record = store.call_twice(
+        "fill_run", arguments, callback.message if callback else b"", *payloads
+    )
+    if "refusal" in reply:
+        raise StoreUnavailable(
+            f"The store at {store.settings.safe_url} takes no more items: {reply['refusal']}"
+        )
+    return reply
+
+
+def read(
+    store: Store,
+    run_id: str,
+    order: Order | None = None,
+    start: int = 0,
+    fields: Sequence[str] = (),
+) -> Page | None:
+    """Return a run's state and, given an `order`, a page of outcomes. None if there is no run."""
+    arguments = without_none(id=run_id, order=order, count=PAGE, fields=fields, **{"from": start})
+    try:
+        head, *parts = store.run("read_run", arguments)
+    except StoreUnavailable:
+        # The first try may only have met a stale connection.
+        head, *parts = store.run("read_run", arguments)
+    if not (reply := json.loads(head)):
+        return None
+    width = len(fields)
+    outcomes = [
+        (outcome, parts[i * width : (i + 1) * width]) for i, outcome in enumerate(reply["outcomes"])
+    ]
+    return Page(reply["run"], outcomes, int(reply["next"]))
+
+
+def stop(store: Store, run_id: str, which: Literal["all", "unbegun", "discard"]) -> bool:
+    """Cancel a run's items, and return whether there is such a run."""
+    return bool(store.call_twice("stop_run", {"id": run_id, "which": which})["found"])
+
+
+def listed(store: Store, offset: int, count: int) -> list[Record]:
+    return list(store.call_twice("list_runs", {"offset": offset, "count": count}))
+
+
+def stage(
+    store: Store,
+    call_id: str,
+    token: int,
+    staged: Mapping[str, Any],
+    message: bytes,
+    payload: bytes,
+) -> bool:
+    """Say what follows a running step. Returns whether a failure will be tried again."""
+    arguments = {"id": call_id, "token": f"{token:016d}", "staged": staged}
+    return bool(store.call("stage_step", arguments, message, payload).get("again"))
+
+
+class News:
+    """Waits for a run to change, on a connection of its own so that nobody queues behind it."""
+
+    def __init__(self, store: Store, run_id: str) -> None:
+        self._store = Store(store.settings, max_connections=1)
+        self._key = store.key(f"run-news:{run_id}")
+        read_timeout = store.settings.store_options.get("socket_timeout") or float("inf")
+        self._longest = min(_LONGEST_BLOCK_SECONDS, read_timeout / 2)
+
+    def wait(self, run: Record, seconds: float) -> None:
+        """Return once there is news since `run` was read, or within about a second."""
+        block = max(1, int(min(seconds, self._longest) * 1000))
+        # The read that follows meets the same trouble, and deals with it.
+        with contextlib.suppress(StoreUnavailable), self._store.explaining():
+            self._store.client.xread({self._key: run.get("news", "0-0")}, block=block)
+
+    def close(self) -> None:
+        self._store.client.close()

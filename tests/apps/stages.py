@@ -1,0 +1,182 @@
+"""Tasks from which the tests build pipelines. Workers need not know the pipelines themselves."""
+
+import asyncio
+import os
+import signal
+import time
+
+from celery import chain, group
+from celery.exceptions import Ignore, Reject
+
+from celery_antflow import Snooze, Stage, concurrency_limit, limited_task, rate_limit
+from tests.harness import latch, make_app, mark, span
+from tests.harness.apps import current_directory
+
+app = make_app()
+
+
+def count(key):
+    """Return how often this key has been counted in this test, this time included."""
+    with (current_directory() / f"count-{key}").open("ab", buffering=0) as file:
+        file.write(b".")
+        return file.tell()
+
+
+@app.task
+def step(n, name="step", seconds=0, wait_for=None):
+    with span(name, n=n):
+        time.sleep(seconds)
+        if wait_for:
+            latch(wait_for).wait()
+    return n
+
+
+@app.task
+def upload(n):
+    with span("upload", n=n):
+        time.sleep(0.03)
+    return n
+
+
+@app.task(bind=True, acks_late=True)
+def watch(self, n, until="go"):
+    if not self.request.snoozes:
+        mark("watching", n=n)
+    if not latch(until).is_open:
+        raise Snooze(0.3)
+    mark("watched", n=n)
+    return n
+
+
+@app.task
+def add(n, amount=1):
+    return n + amount
+
+
+@app.task
+def constant():
+    return "constant"
+
+
+@app.task(ignore_result=True)
+def unserializable(n):
+    return object()
+
+
+class Refused(Exception):
+    pass
+
+
+@app.task
+def flaky(n, times, only=None):
+    mark("flaky", n=n)
+    if only in (None, n) and count(f"flaky-{n}") <= times:
+        raise Refused("no", n)
+    return n
+
+
+@app.task(bind=True, max_retries=2)
+def retrying(self, n, times, countdown=0.05):
+    mark("retrying", n=n, retries=self.request.retries)
+    if count(f"retrying-{n}") <= times:
+        raise self.retry(exc=Refused("again"), countdown=countdown)
+    return n
+
+
+@limited_task(app=app, bind=True)
+async def retrying_async(self, n):
+    await asyncio.sleep(0)
+    mark("retrying", n=n)
+    if not self.request.retries:
+        raise self.retry(countdown=0.05)
+    return n
+
+
+@app.task(bind=True)
+def misbehave(self, how, times=1000):
+    mark("misbehave", how=how)
+    if count(f"misbehave-{how}") > times:
+        return how
+    if how == "raise":
+        raise Refused(how)
+    if how == "die":
+        os.kill(os.getpid(), signal.SIGKILL)
+    if how == "hang":
+        latch("never").wait()
+    if how == "ignore":
+        raise Ignore
+    if how == "reject":
+        raise Reject("no", requeue=False)
+    if how == "stop":
+        self.request.chain = None
+    return how
+
+
+@app.task(bind=True)
+def replacing(self, n, by):
+    replacements = {
+        "task": add.s(n, 100),
+        "chain": chain(step.s(n, name="part"), add.s(100), add.s(1000)),
+        "group": group(add.s(n), add.s(n)),
+    }
+    return self.replace(replacements[by])
+
+
+@app.task(bind=True)
+def parent(self, n):
+    step.apply_async((n,), {"name": "child"}, headers=self.request.headers)
+    return n
+
+
+@app.task
+def calling(n):
+    with concurrency_limit(), span("call", n=n):
+        latch().wait()
+    return n
+
+
+@app.task
+def paying(n):
+    with rate_limit():
+        mark("paid", n=n)
+    return n
+
+
+@limited_task(app=app, mutex="one", on_conflict="skip")
+def skipping(n):
+    return n
+
+
+@limited_task(app=app, concurrency=1)
+def alone(n):
+    with span("alone", n=n):
+        time.sleep(0.03)
+    return n
+
+
+def _key(n):
+    if not latch("keys").is_open and n == 1:
+        raise KeyError(n)
+    return f"key-{n}"
+
+
+@limited_task(app=app, mutex=_key)
+def keyed(n):
+    return n
+
+
+@app.task
+def note(value):
+    mark("note", value=value)
+
+
+def double(n):
+    return n * 2
+
+
+async def negate(n):
+    await asyncio.sleep(0)
+    return -n
+
+
+functions = Stage("functions", workers=3, tasks=[double, negate])

@@ -1,0 +1,24 @@
+import pytest
+
+from tests.harness import Site, latch
+
+
+@pytest.fixture(scope="package")
+def shared_site():
+    with Site("stages") as site:
+        site.start_worker(pool="prefork", concurrency=3)
+        site.start_worker(pool="threads", concurrency=8)
+        yield site
+
+
+@pytest.fixture
+def site(shared_site):
+    """Two workers that the tests share. Each test must leave the store clean."""
+    yield shared_site
+    latch().open()
+    shared_site.assert_no_leaks()
+
+
+@pytest.fixture
+def tasks(site):
+    return site.tasks
