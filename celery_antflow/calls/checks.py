@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
+from datetime import timedelta
 from decimal import Decimal
 from numbers import Integral, Real
 
@@ -34,6 +36,16 @@ def positive(value: object, what: str) -> float:
     if result <= 0:
         raise ConfigurationError(f"{what} must be a number above 0, not {value!r}.")
     return result
+
+
+def pause(value: object, what: str) -> float:
+    """Return the seconds in a number, a `timedelta`, or the text of a `Retry-After` header."""
+    if isinstance(value, timedelta):
+        value = value.total_seconds()
+    elif isinstance(value, str):
+        with contextlib.suppress(ValueError):
+            value = float(value)
+    return not_negative(value, what)
 
 
 def not_negative(value: object, what: str) -> float:

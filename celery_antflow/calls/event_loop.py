@@ -14,11 +14,15 @@ from typing import Any, Generic, TypeVar
 from celery.exceptions import SoftTimeLimitExceeded
 
 from celery_antflow.calls.running import Surroundings
+from celery_antflow.errors import ConfigurationError
 
 _R = TypeVar("_R")
 
 # How long a process that is told to end waits for a coroutine's `finally` blocks.
 _CLEAN_UP_SECONDS = 1.0
+
+#: Why this process cannot run the loop, if its worker found a reason at start-up.
+obstacle: str | None = None
 
 # True for all that runs below a blocking call made on the shared loop itself.
 _shared_loop_is_blocked = contextvars.ContextVar("antflow_loop_is_blocked", default=False)
@@ -67,6 +71,8 @@ os.register_at_fork(after_in_child=_shared.after_fork)
 
 def run(start: Callable[[], Coroutine[Any, Any, _R]]) -> _R:
     """Run a coroutine as part of the calling thread's call, and wait for its end."""
+    if obstacle:
+        raise ConfigurationError(f"This worker cannot run an `async def` task. {obstacle}")
     if threading.current_thread() is not _shared.thread and not _shared_loop_is_blocked.get():
         return _Run(start, _shared.get().loop).wait()
     # An `async def` task has called `apply()`, or `delay()` in eager mode, on another.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from dataclasses import replace
 from typing import Any
 
@@ -11,6 +12,8 @@ from celery_antflow.needs import Plan
 from celery_antflow.permit import Permit
 from celery_antflow.store import holds
 from celery_antflow.stores import current_worker, store_for
+
+logger = logging.getLogger(__name__)
 
 
 class Hold:
@@ -40,6 +43,8 @@ class Hold:
                 else:
                     missing.append(need)
             plan = replace(plan, needs=tuple(missing))
+        if reentrant and plan.wait_timeout is None and plan.on_conflict != "skip":
+            _warn_of_waiting_for_parent(plan, label)
         self._plan = plan
         worker = current_worker()
         self._request: dict[str, Any] = {
@@ -88,4 +93,17 @@ class Hold:
                 f"The permit for {self._names} was lost while it was in use, so someone else may "
                 "have held it too. This process was frozen or cut off from the store for a whole "
                 "antflow_lease, or an operator took the permit back."
+            )
+
+
+def _warn_of_waiting_for_parent(plan: Plan, label: str) -> None:
+    # Sharing the parent's permit would let all its children in at once, so this one has to wait.
+    permits = running.permits_of_ancestors()
+    for need in plan.needs:
+        if need.per is None and need.size == 1 and running.holder_of(need, permits):
+            logger.warning(
+                "%s waits for %r, which is held by the asyncio task or thread that started it. "
+                "If that one awaits it, neither will finish: take the limit in only one of them.",
+                label,
+                need.id,
             )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Mapping
+from datetime import timedelta
 from typing import Any, ClassVar, Literal, TypeVar
 
 from celery_antflow.calls import checks, process_rates, running
@@ -224,9 +225,9 @@ class RateLimit(Limit):
         elif amount:
             rates.adjust(running.store(), need, amount)
 
-    def backoff(self, seconds: float) -> None:
+    def backoff(self, seconds: float | timedelta | str) -> None:
         """Admit nobody for `seconds`, not even those who already wait."""
-        seconds = checks.not_negative(seconds, f"The seconds for which {self} backs off")
+        seconds = checks.pause(seconds, f"The seconds for which {self} backs off")
         need = self.cost(1).fixed_need()
         if self.scope == "process":
             process_rates.backoff(need, seconds)

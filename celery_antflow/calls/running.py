@@ -76,6 +76,11 @@ def permits_held() -> list[Permit]:
     return [holding.permit for holding in _holdings.get() if holding.is_mine()] + _from_gate()
 
 
+def permits_of_ancestors() -> list[Permit]:
+    """Return what is still held by the asyncio tasks or threads from which this one started."""
+    return [h.permit for h in _holdings.get() if not h.has_ended and not h.is_mine()]
+
+
 def holder_of(need: Need, permits: list[Permit]) -> Permit | None:
     return next((permit for permit in permits if need.id in permit.slots), None)
 

@@ -17,10 +17,8 @@ class Snooze(Ignore):
 
     # An `Ignore`, because Celery records nothing for one and `autoretry_for` lets it through.
 
-    def __init__(self, seconds: float | timedelta) -> None:
-        if isinstance(seconds, timedelta):
-            seconds = seconds.total_seconds()
-        self.seconds = checks.not_negative(seconds, "Snooze's seconds")
+    def __init__(self, seconds: float | timedelta | str) -> None:
+        self.seconds = checks.pause(seconds, "Snooze's seconds")
         super().__init__(self.seconds)
 
     def __str__(self) -> str:

@@ -17,7 +17,7 @@ from celery_antflow.needs import OnConflict
 from celery_antflow.tasks.arguments import Arguments
 from celery_antflow.tasks.declaration import OPTIONS, Declaration, likely_option
 from celery_antflow.tasks.guard import refuse_shared_rate
-from celery_antflow.tasks.setup import wrap_celery
+from celery_antflow.tasks.setup import prepare_celery
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -98,7 +98,7 @@ def limited_task(function: Any = None, /, *, app: Any = None, **options: Any) ->
     if inspect.iscoroutinefunction(function):
         options["antflow_coroutine"] = function if is_bound else staticmethod(function)
         function = _blocking(function)
-    wrap_celery()
+    prepare_celery()
     return (shared_task if app is None else app.task)(**options)(function)
 
 

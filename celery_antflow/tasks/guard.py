@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Mapping
+import threading
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from celery import Task
+from celery.app.task import Context
 
 from celery_antflow.calls import running
 from celery_antflow.calls.limits import RateLimit
 from celery_antflow.errors import ConfigurationError
+from celery_antflow.stores import current_worker
 from celery_antflow.tasks import local_calls
 from celery_antflow.tasks.arguments import Arguments
 from celery_antflow.tasks.declaration import Declaration
@@ -68,18 +71,26 @@ def guard(task_class: Any) -> None:
             return run(task, args, kwargs)
         if getattr(task, "antflow_declaration", None) is None:
             return inner(task, args, kwargs)
-        if _can_await(task):
-            return local_calls.await_directly(task, args, kwargs)
-        return local_calls.call_directly(task, args, kwargs, lambda: run(task, args, kwargs))
+        return _call_directly(task, args, kwargs, lambda: run(task, args, kwargs))
 
     task_class._antflow_guarded = task_class
     task_class.__call__ = call
 
 
-def _can_await(task: Any) -> bool:
+def _call_directly(
+    task: Any, args: tuple[Any, ...], kwargs: dict[str, Any], body: Callable[[], Any]
+) -> Any:
     caller = running.task()
-    is_for_celery = caller is not None and caller.name in _CELERY_CALLERS
-    return hasattr(task, "antflow_coroutine") and not is_for_celery
+    # Celery calls an errback directly, with the failed call's request first.
+    is_errback = bool(args) and isinstance(args[0], Context)
+    if is_errback and caller is None and current_worker():
+        # The worker's main thread must not wait for a permit that only it can give back.
+        threading.Thread(target=local_calls.call_directly, args=(task, args, kwargs, body)).start()
+        return None
+    is_from_celery = is_errback or (caller is not None and caller.name in _CELERY_CALLERS)
+    if hasattr(task, "antflow_coroutine") and not is_from_celery:
+        return local_calls.await_directly(task, args, kwargs)
+    return local_calls.call_directly(task, args, kwargs, body)
 
 
 def _annotated(task_class: Any, annotation: object) -> Declaration:

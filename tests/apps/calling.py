@@ -133,6 +133,31 @@ def holding_block(label):
         latch(label).wait()
 
 
+@limited_task(app=app, mutex="m", time_limit=1)
+def overrun():
+    latch().wait()
+
+
+@limited_task(app=app, mutex="m")
+def fail():
+    raise KeyError
+
+
+@limited_task(app=app, mutex="m")
+async def clean_up(request, error, traceback):
+    mark("cleaned", failed=request.id, held=held())
+
+
+@limited_task(app=app, semaphore=Semaphore("gpu", 1, scope="worker"), wait_timeout=5)
+def render(depth):
+    return [current_permit().slot, *(render(depth - 1) if depth else [])]
+
+
+@app.task(name="stray", mutex="m")
+def stray():
+    pass
+
+
 class InContext(Task):
     def __call__(self, *args, **kwargs):
         with span("context"):

@@ -106,6 +106,23 @@ def test_a_child_asyncio_task_does_not_share_its_parents_mutex():
     asyncio.run(main())
 
 
+def test_a_child_that_would_wait_for_its_parent_for_ever_is_warned_of(caplog):
+    async def child():
+        async with mutex("m"):
+            pass
+
+    async def main():
+        async with mutex("m"):
+            await child()
+            assert not caplog.text
+            task = asyncio.create_task(child())
+            await asyncio.sleep(0)
+        await task
+
+    asyncio.run(main())
+    assert "waits for 'mutex:m', which is held by the asyncio task" in caplog.text
+
+
 def test_costs_keys_and_slots(is_free):
     db, tenant = Semaphore("db", 3), Semaphore("tenant", 1, key="{tenant_id}")
     with concurrency_limit(db.cost(2), tenant.key("acme")):
@@ -215,7 +232,7 @@ def test_bare_blocks_take_the_tasks_call_limits_and_its_stages(app):
 
 
 def test_a_bare_block_with_nothing_configured_names_the_option(app):
-    with pytest.raises(ConfigurationError, match="no task is running.*Set call_concurrency="):
+    with pytest.raises(ConfigurationError, match=r"no task is running.*Set call_concurrency="):
         concurrency_limit().__enter__()
 
     @limited_task(app=app, name="poll")
@@ -223,7 +240,7 @@ def test_a_bare_block_with_nothing_configured_names_the_option(app):
         with rate_limit():
             pass
 
-    with pytest.raises(ConfigurationError, match="poll has no call_rate. Set call_rate="):
+    with pytest.raises(ConfigurationError, match=r"poll has no call_rate. Set call_rate="):
         task()
     assert call_rate_has_capacity(10**6)
 

@@ -104,7 +104,7 @@ def test_backoff_holds_back_those_who_already_wait(new_limit, elsewhere):
     waiter = elsewhere(enter, api)
     stays(lambda: not waiter.done(), 0.2)
     began = time.monotonic()
-    api.backoff(0.6)
+    api.backoff("0.6")
     api.backoff(0.01)
     api.adjust(-1)
     assert waiter.result(30) - began >= 0.595

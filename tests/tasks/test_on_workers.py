@@ -8,7 +8,7 @@ from datetime import datetime, timezone
 from decimal import Decimal
 
 import pytest
-from celery import chord
+from celery import chord, group
 
 from celery_antflow import ConfigurationError, mutex, status
 from tests.harness import Process, Site, get_all, latch, stays, wait_until
@@ -196,3 +196,40 @@ def test_a_base_class_wraps_the_call_once(site, name):
     result = getattr(site.tasks, name).delay()
     assert result.get(timeout=30) == [result.id, ["mutex:m"]]
     assert len(site.spans("context")) == 1
+
+
+@pytest.mark.parametrize("name", ["fail", "overrun"])
+def test_an_errback_takes_its_limits_and_does_not_stop_the_worker(site, name):
+    """After a hard time limit, Celery calls it in the worker's main thread."""
+    result = getattr(site.tasks, name).apply_async(link_error=site.tasks.clean_up.s())
+    assert site.wait_for_spans(1, "cleaned", failed=result.id)[0].held == ["mutex:m"]
+
+
+def test_a_nested_call_shares_its_callers_place_on_the_worker(site):
+    assert site.tasks.render.delay(2).get(timeout=30) == [0, 0, 0]
+    assert site.tasks.render(1) == [0, 0]
+
+
+def test_a_limit_given_to_a_plain_task_is_warned_of(site):
+    assert "stray sets mutex as a plain Celery option" in site.workers[0].log
+
+
+def test_limits_on_a_whole_canvas_go_where_celery_sends_its_options(site):
+    plain = site.tasks.plain
+    latch().open()
+    canvases = [
+        plain.s("chain 1") | plain.s("chain 2"),
+        group(plain.s("group 1"), plain.s("group 2")),
+        chord([plain.s("header 1"), plain.s("header 2")], plain.s("body")),
+    ]
+    for canvas in canvases:
+        canvas.apply_async(semaphore=site.tasks.db).get(timeout=30)
+    limited = {span.label for span in site.spans("plain") if span.held}
+    assert limited == {"chain 1", "group 1", "group 2", "header 1", "header 2", "body"}
+
+
+def test_the_old_message_protocol_carries_limits_too(make_site):
+    site = make_site("calling", task_protocol=1)
+    site.start_worker(pool="solo")
+    latch().open()
+    assert site.tasks.plain.apply_async(["v1"], mutex="m").get(timeout=30) == ["mutex:m"]

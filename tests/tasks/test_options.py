@@ -97,7 +97,7 @@ def test_a_bad_value_is_refused_at_once(make, message):
 
 def test_a_task_cannot_be_decorated_again(new_app):
     app = new_app()
-    with pytest.raises(ConfigurationError, match="in place of @app.task"):
+    with pytest.raises(ConfigurationError, match=r"in place of @app.task"):
         limited_task(concurrency=1)(app.task(deploy))
     assert not app.finalized
 

@@ -1,0 +1,92 @@
+"""The four methods of Celery that this package wraps.
+
+Signals cannot do this work: `apply()` sends none before it drops unknown options, and an error
+in `before_task_publish` is only logged, so a call with a bad limit would be sent without it.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+from celery import Celery, Task, states
+from celery.app.task import Context
+from celery.exceptions import TaskRevokedError
+from celery.result import EagerResult
+
+from celery_antflow.errors import ConfigurationError
+from celery_antflow.stores import is_installed
+from celery_antflow.tasks.guard import adopt, guard
+from celery_antflow.tasks.local_calls import Dropped
+from celery_antflow.tasks.publishing import (
+    DELIVERY_HEADER,
+    LIMITS_HEADER,
+    PER_CALL_OPTIONS,
+    delivery_id,
+    move_limits_to_headers,
+    restore_scheduled_limits,
+)
+
+ADD_INSTALL = "Add celery_antflow.install(app) where the Celery app is created."
+
+
+def wrap_celery() -> None:
+    """Tasks can have any base class, so the wrappers go on Celery's own."""
+    Task.bind = classmethod(_wrap_bind(Task.bind.__func__))
+    Task.apply = _wrap_apply(Task.apply)
+    Celery.send_task = _wrap_send_task(Celery.send_task)
+    Context.as_execution_options = _wrap_execution_options(Context.as_execution_options)
+
+
+def _wrap_bind(original: Any) -> Any:
+    @functools.wraps(original)
+    def bind(cls: Any, app: Any) -> Any:
+        result = original(cls, app)
+        adopt(cls)
+        return result
+
+    return bind
+
+
+def _wrap_send_task(original: Any) -> Any:
+    @functools.wraps(original)
+    def send_task(self: Any, name: str, *args: Any, **options: Any) -> Any:
+        if getattr(self, "antflow_stamps_messages", False):
+            restore_scheduled_limits(self, name, options)
+            move_limits_to_headers(options)
+            options["headers"] = {**(options.get("headers") or {}), DELIVERY_HEADER: delivery_id()}
+        elif any(options.get(option) is not None for option in PER_CALL_OPTIONS):
+            raise ConfigurationError(f"This app would ignore a call's limits. {ADD_INSTALL}")
+        elif LIMITS_HEADER in options:
+            move_limits_to_headers(options)
+        return original(self, name, *args, **options)
+
+    return send_task
+
+
+def _wrap_apply(original: Any) -> Any:
+    @functools.wraps(original)
+    def apply(self: Any, *args: Any, **options: Any) -> Any:
+        app = self._get_app()
+        move_limits_to_headers(options)
+        if is_installed(app) or LIMITS_HEADER in (options.get("headers") or ()):
+            # A plain task too may have limits for this call, or snooze.
+            guard(type(app._tasks.get(self.name, self)))
+        result = original(self, *args, **options)
+        if isinstance(result, EagerResult) and isinstance(result.result, Dropped):
+            reason = TaskRevokedError(*result.result.args)
+            return EagerResult(result.id, reason, states.REVOKED, name=self.name)
+        return result
+
+    return apply
+
+
+def _wrap_execution_options(original: Any) -> Any:
+    @functools.wraps(original)
+    def as_execution_options(self: Any) -> Any:
+        options = original(self)
+        if self.antflow_limits is not None:
+            options[LIMITS_HEADER] = self.antflow_limits
+        return options
+
+    return as_execution_options

@@ -1,0 +1,38 @@
+"""The Python examples of a page run in order, as one program, in eager mode."""
+
+import re
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from celery_antflow.store import clock
+
+DOCS = Path(__file__).parents[2] / "docs"
+
+
+class Api:
+    """A remote service whose jobs are done at the second look."""
+
+    looks = 0
+
+    def is_done(self, job_id):
+        self.looks += 1
+        return self.looks > 1
+
+    async def is_done_async(self, job_id):
+        return self.is_done(job_id)
+
+    def complete(self, prompt):
+        return SimpleNamespace(status=200, tokens_used=900)
+
+
+@pytest.mark.parametrize("page", ["limits.md", "calls.md"])
+def test_the_examples_run(new_app, page):
+    app = new_app(task_eager_propagates=True)
+    clock.skipping_sleeps.add(app.conf.antflow_store_url)
+    examples = re.findall(r"```python\n(.*?)```", (DOCS / page).read_text(), re.DOTALL)
+    assert len(examples) > 5
+    names = {"__name__": "shop", "app": app, "api": Api()}
+    for example in examples:
+        exec(compile(example, page, "exec"), names)
