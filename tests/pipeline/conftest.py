@@ -6,7 +6,7 @@ from tests.harness import Site, latch
 @pytest.fixture(scope="package")
 def shared_site():
     with Site("stages") as site:
-        site.start_worker(pool="prefork", concurrency=3)
+        site.start_worker(pool="prefork", concurrency=3, queues="celery,forked")
         site.start_worker(pool="threads", concurrency=8)
         yield site
 
