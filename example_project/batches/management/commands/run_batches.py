@@ -1,0 +1,28 @@
+import uuid
+from argparse import ArgumentParser
+from pathlib import Path
+from typing import Any
+
+from django.core.management import BaseCommand, CommandError
+
+from batches.jobs import create_jobs
+from batches.jsonl import BadFileError, read_requests
+from batches.tasks import pipeline
+
+
+class Command(BaseCommand):
+    help = "Send JSONL files through the Batch API, and print where their answers are."
+
+    def add_arguments(self, parser: ArgumentParser) -> None:
+        parser.add_argument("paths", nargs="+", type=Path, metavar="FILE")
+
+    def handle(self, *, paths: list[Path], **options: Any) -> None:
+        try:
+            files = [read_requests(str(path), path.read_bytes()) for path in paths]
+        except (BadFileError, OSError) as error:
+            raise CommandError(f"Nothing was started. {error}") from None
+        results = pipeline.run(create_jobs(files, uuid.uuid4()), progress=True)
+        for path, result in zip(paths, results, strict=True):
+            self.stdout.write(f"{path}: {result.value if result.is_success else result.error}")
+        if failed := sum(not result.is_success for result in results):
+            raise CommandError(f"{failed} of {len(results)} files failed.")

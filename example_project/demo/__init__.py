@@ -1,0 +1,1 @@
+"""What `scripts/demo` runs. None of it is needed to use the example."""

@@ -1,0 +1,1 @@
+"""Deploys: at most three at once, and one at a time in each environment."""

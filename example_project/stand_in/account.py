@@ -1,0 +1,109 @@
+"""Files and batches, in memory, in the shapes that the real API gives them."""
+
+import json
+import threading
+import time
+import uuid
+from collections import Counter
+from typing import Any
+
+Json = dict[str, Any]
+
+
+class Account:
+    """A batch ends `batch_seconds` after it is created. One in every `fail_every` fails."""
+
+    def __init__(self, batch_seconds: float, fail_every: int) -> None:
+        self._batch_seconds = batch_seconds
+        self._fail_every = fail_every
+        self._lock = threading.Lock()
+        self._files: dict[str, bytes] = {}
+        self._batches: dict[str, Json] = {}
+        self._endings: dict[str, tuple[float, Json]] = {}
+        self._uploaded_at: dict[str, float] = {}
+        self._first_polled_at: dict[str, float] = {}
+
+    def upload(self, name: str, content: bytes) -> Json:
+        with self._lock:
+            file_id = self._keep(content)
+            self._uploaded_at[file_id] = time.monotonic()
+        return {
+            "id": file_id,
+            "object": "file",
+            "bytes": len(content),
+            "created_at": int(time.time()),
+            "filename": name,
+            "purpose": "batch",
+            "status": "processed",
+        }
+
+    def content(self, file_id: str) -> bytes:
+        return self._files[file_id]
+
+    def create_batch(self, order: Json) -> Json:
+        requests = [json.loads(line) for line in self.content(order["input_file_id"]).splitlines()]
+        answers = "".join(f"{json.dumps(_answer(request))}\n" for request in requests)
+        batch = {
+            **order,
+            "id": f"batch_{uuid.uuid4().hex[:12]}",
+            "object": "batch",
+            "created_at": int(time.time()),
+            "status": "in_progress",
+        }
+        with self._lock:
+            self._batches[batch["id"]] = batch
+            ending: Json
+            if self._fail_every and len(self._batches) % self._fail_every == 0:
+                message = f"The stand-in fails one batch in {self._fail_every}."
+                ending = {"status": "failed", "errors": {"data": [{"message": message}]}}
+            else:
+                ending = {"status": "completed", "output_file_id": self._keep(answers.encode())}
+            self._endings[batch["id"]] = time.monotonic() + self._batch_seconds, ending
+        return batch
+
+    def poll(self, batch_id: str) -> Json:
+        with self._lock:
+            batch = self._as_it_stands(batch_id)
+            self._first_polled_at.setdefault(batch["input_file_id"], time.monotonic())
+            return batch
+
+    def list_batches(self, after: str | None, limit: int) -> Json:
+        with self._lock:
+            ids = list(reversed(self._batches))
+            ids = ids[ids.index(after) + 1 :] if after else ids
+            page = [self._as_it_stands(batch_id) for batch_id in ids[:limit]]
+        return {"object": "list", "data": page, "has_more": len(ids) > limit}
+
+    def counts(self) -> Json:
+        """`unwatched` has each file's seconds from its upload to the first poll of its batch."""
+        with self._lock:
+            submissions = Counter(batch["input_file_id"] for batch in self._batches.values())
+            return {
+                "files": len(self._uploaded_at),
+                "batches": len(self._batches),
+                "submitted_twice": sum(count > 1 for count in submissions.values()),
+                "unwatched": [
+                    self._first_polled_at.get(file_id, time.monotonic()) - uploaded_at
+                    for file_id, uploaded_at in self._uploaded_at.items()
+                ],
+            }
+
+    def _keep(self, content: bytes) -> str:
+        file_id = f"file-{uuid.uuid4().hex[:12]}"
+        self._files[file_id] = content
+        return file_id
+
+    def _as_it_stands(self, batch_id: str) -> Json:
+        ends_at, ending = self._endings[batch_id]
+        return self._batches[batch_id] | (ending if time.monotonic() >= ends_at else {})
+
+
+def _answer(request: Json) -> Json:
+    message = {"role": "assistant", "content": "The stand-in has no model to ask."}
+    body = {"model": request["body"].get("model"), "choices": [{"index": 0, "message": message}]}
+    return {
+        "id": f"batch_req_{uuid.uuid4().hex[:12]}",
+        "custom_id": request["custom_id"],
+        "response": {"status_code": 200, "body": body},
+        "error": None,
+    }

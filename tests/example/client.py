@@ -1,0 +1,97 @@
+"""What the tests do inside the example's Django. `Shop.call` runs these, in a process of theirs."""
+
+import contextlib
+import json
+
+from batches.tasks import pipeline
+from celery.result import AsyncResult
+from deploys.tasks import deploy
+from django.apps import apps
+from django.conf import settings
+from django.core.files.uploadedfile import SimpleUploadedFile
+from django.db import transaction
+from django.test import Client
+from shop import celery_app
+
+from celery_antflow import control, mutex, status
+
+_held = contextlib.ExitStack()
+
+
+def hold(name):
+    _held.enter_context(mutex(name, timeout=30))
+
+
+def release():
+    _held.close()
+
+
+def rows(model, **filters):
+    return list(apps.get_model(model).objects.filter(**filters).values())
+
+
+def page(path):
+    return Client(SERVER_NAME="localhost").get(path).text
+
+
+def send(task, *args, **options):
+    return celery_app.signature(task, args).apply_async(**options).id
+
+
+def waiting_message(task_id):
+    call = status(task_id)
+    return call and call.message
+
+
+def state(task_id):
+    return AsyncResult(task_id).state
+
+
+def deploy_on_commit(environment, version, *, roll_back=False):
+    """Return what had been published just before the transaction's end, and just after."""
+    from celery.signals import before_task_publish
+
+    published = []
+
+    def note(headers, **_):
+        published.append(headers["id"])
+
+    before_task_publish.connect(note)
+    with transaction.atomic():
+        deploy.delay_on_commit(environment, version)
+        before = list(published)
+        transaction.set_rollback(roll_back)
+    before_task_publish.disconnect(note)
+    return before, published
+
+
+def add_periodic_task(name, task, args, headers):
+    """Add a row, as the admin would, that is due once, now."""
+    from django.utils import timezone
+    from django_celery_beat.models import ClockedSchedule, PeriodicTask
+
+    PeriodicTask.objects.create(
+        name=name,
+        task=task,
+        args=json.dumps(args),
+        headers=json.dumps(headers),
+        clocked=ClockedSchedule.objects.create(clocked_time=timezone.now()),
+        one_off=True,
+    )
+
+
+def start_run(count):
+    """Post files to the site, and return the path of their run's page."""
+    sample = (settings.BASE_DIR / "batches/samples/reviews.jsonl").read_bytes()
+    files = [SimpleUploadedFile(f"{n}.jsonl", sample) for n in range(count)]
+    return Client(SERVER_NAME="localhost").post("/batches/", {"files": files}).url
+
+
+def outcomes(path):
+    """Wait for the run on this page, and return each file's error, or None."""
+    results = pipeline.attach(path.split("/")[-2]).results(timeout=90)
+    return [None if result.is_success else str(result.error) for result in results]
+
+
+def all_messages():
+    return [call.message for call in control.list(app=celery_app)]
