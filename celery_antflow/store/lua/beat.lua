@@ -24,8 +24,7 @@ if lease.handed or lease.routes and not lease.listening then Lease.wake(lease) e
 if lease.routes then
   -- A wake-up may have gone to a worker that was busy or frozen.
   if Ready.has_any(lease) then Ready.pass_on(lease) end
-  local ending = command('ZRANGE', PREFIX .. 'endings', 0, 0)[1]
-  if ending then Lease.wake_any(Call.find(ending).route) end
+  Call.announce_endings()
 end
 local due = Store.finish(lease)
 return due and encode({due = due}) or '{}'

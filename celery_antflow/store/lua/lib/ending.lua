@@ -92,6 +92,12 @@ function Call.leave(call, leave)
   Call.orphan(call, leave.how == 'requeue')
 end
 
+-- Whoever takes the first of them does this again.
+function Call.announce_endings()
+  local first = command('ZRANGE', ENDINGS, 0, 0)[1]
+  if first then Lease.wake_any(Call.find(first).route) end
+end
+
 -- Hands the lease dropped calls to report: its own routes', and those of routes with no worker.
 function Call.claim_endings(lease)
   local claimed, is_mine = {}, {}
@@ -107,7 +113,6 @@ function Call.claim_endings(lease)
     end
   end
   -- Workers that were woken for endings further back could not see them.
-  local first_left = #claimed > 0 and command('ZRANGE', ENDINGS, 0, 0)[1]
-  if first_left then Lease.wake_any(Call.find(first_left).route) end
+  if #claimed > 0 then Call.announce_endings() end
   return claimed
 end

@@ -121,6 +121,7 @@ function Lease.set_routes(lease, routes)
   lease.routes, lease.listening = #routes > 0 and routes or nil, nil
   Lease.touch(lease)
   for _, route in ipairs(dropped) do Stall.sweep(PREFIX .. 'ready:' .. route) end
+  if #dropped > 0 then Call.announce_endings() end
 end
 
 function Lease.reap(id)
