@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Mapping
 from datetime import timedelta
-from typing import Any, ClassVar, Literal, TypeVar
+from typing import Any, ClassVar, Literal, TypeVar, cast
 
 from celery_antflow.calls import checks, process_rates, running
 from celery_antflow.calls.key_text import key_text, parse_template
@@ -63,7 +63,8 @@ class Limit:
                 f"The key of {self} must be a template such as '{{tenant_id}}', or a function, "
                 f"not {key!r}."
             )
-        self.declared_size = size if callable(size) else self._checked_size(size)
+        what = f"The {self._size_word} of {self}"
+        self.declared_size = size if callable(size) else self._check_size(size, what)
         self.declared_cost: Any = 1
         #: A template or a function, unless the key is fixed or absent.
         self.key_source = None if isinstance(key, _Fixed) else key
@@ -108,9 +109,14 @@ class Limit:
         raise NotImplementedError
 
     def _checked_size(self, size: object) -> float:
+        # On every call's path, and a declared number was checked when it was declared.
+        if size is self.declared_size and not callable(size):
+            return cast(float, size)
         return self._check_size(size, f"The {self._size_word} of {self}")
 
     def _checked_cost(self, cost: object) -> float:
+        if cost is self.declared_cost and not callable(cost):
+            return cast(float, cost)
         return self._check_cost(cost, f"The cost of {self}")
 
     def _with(self: _Self, **changes: object) -> _Self:
