@@ -13,6 +13,7 @@ from kombu.exceptions import OperationalError
 
 from celery_antflow.errors import AntflowError
 from celery_antflow.monitor import wording
+from celery_antflow.monitor.broker import connected
 from celery_antflow.monitor.views import LimitStatus
 from celery_antflow.store.health import Health, examine
 from celery_antflow.store.overview import Overview
@@ -87,8 +88,7 @@ def _check_store(store: Store, health: Health) -> Iterator[Finding]:
 
 def _check_workers(app: Celery, store: Store, timeout: float) -> Iterator[Finding]:
     try:
-        with app.connection_for_write() as connection:
-            connection.ensure_connection(max_retries=0)
+        with connected(app) as connection:
             # Every worker knows `stats`. One without the package would log an unknown command.
             replies = app.control.inspect(timeout=timeout, connection=connection).stats() or {}
     except OperationalError as error:

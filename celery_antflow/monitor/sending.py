@@ -11,6 +11,7 @@ from celery.app import app_or_default
 from celery.result import AsyncResult
 
 from celery_antflow.errors import ConfigurationError
+from celery_antflow.monitor.broker import connected
 from celery_antflow.tasks.setup import install_task_support
 
 
@@ -48,8 +49,10 @@ def full_name(task: str, app: Celery) -> str:
     app.loader.import_default_modules()
     known = set(app.tasks)
     if not _matches(task, known):
-        # An entry can be `name [rate_limit=...]`.
-        for entries in (app.control.inspect().registered() or {}).values():
+        with connected(app) as connection:
+            replies = app.control.inspect(connection=connection).registered() or {}
+        for entries in replies.values():
+            # An entry can be `name [rate_limit=...]`.
             known.update(entry.partition(" [")[0] for entry in entries)
     matches = _matches(task, known)
     if len(matches) > 1:

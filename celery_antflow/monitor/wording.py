@@ -5,7 +5,8 @@ from __future__ import annotations
 import itertools
 from datetime import datetime
 
-from celery_antflow.monitor.views import LimitStatus, RunStatus
+from celery_antflow.monitor.views import LimitStatus
+from celery_antflow.pipeline.results import RunStats
 
 _UNITS = (("d", 86_400), ("h", 3600), ("m", 60), ("s", 1))
 
@@ -46,7 +47,7 @@ def notes(limit: LimitStatus) -> str:
     return "; ".join(found)
 
 
-def progress(run: RunStatus) -> str:
+def progress(run: RunStats) -> str:
     ends = {"failed": run.failed, "cancelled": run.cancelled}
     others = "".join(f", {count:,} {end}" for end, count in ends.items() if count)
     return f"{run.succeeded:,} of {run.total:,} succeeded{others}{'; done' if run.is_done else ''}"

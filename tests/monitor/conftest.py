@@ -6,6 +6,7 @@ from celery import Celery
 from celery_antflow import stores
 from celery_antflow.testing import antflow  # noqa: F401 - a fixture
 from tests.harness import RedisServer
+from tests.monitor.commands import run_in_process
 from tests.monitor.parking import Gate
 
 
@@ -27,3 +28,9 @@ def app(shared_redis):
 @pytest.fixture
 def gate(app):
     return Gate(app)
+
+
+@pytest.fixture
+def run(app):
+    """`run("limits", "--json")` runs a subcommand in this process."""
+    return lambda *arguments: run_in_process(app, *arguments)

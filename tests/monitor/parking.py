@@ -23,9 +23,11 @@ class Gate:
         self.store, self.node = store_for(app), node
         self.running = {}
         self._batch = itertools.count(1)
-        lease = {"id": node, "ttl": ttl * 1000, "node": node}
-        self.store.call("beat", {"lease": node, "interval": 10**9, "open": lease})
+        self.beat(open={"id": node, "ttl": ttl * 1000, "node": node})
         self.exchange(routes=[records.route("default", "celery")])
+
+    def beat(self, **more):
+        return "lost" not in self.store.call("beat", {"lease": self.node, "interval": 1e9, **more})
 
     def exchange(self, *messages, slots=0, **changes):
         arguments = {"lease": self.node, "batch": next(self._batch), "slots": slots, **changes}
@@ -35,7 +37,7 @@ class Gate:
 
     def enter(self, task_ids, *needs, slots=0, **fields):
         """Enter a call for each letter of a string, or each id of a list."""
-        return self.enter_each({task_id: needs for task_id in task_ids}, slots=slots, **fields)
+        return self.enter_each(dict.fromkeys(task_ids, needs), slots=slots, **fields)
 
     def enter_each(self, needs_by_id, *, slots=0, queue="celery", name="shop.deploy", **fields):
         calls = [

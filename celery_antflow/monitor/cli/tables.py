@@ -1,0 +1,119 @@
+"""Calls, limits, runs and explanations as lines of text."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Iterable, Iterator
+
+from celery_antflow.monitor import wording
+from celery_antflow.monitor.cli.output import table
+from celery_antflow.monitor.views import CallStatus, LimitStatus
+from celery_antflow.monitor.why import Explanation, Holding
+from celery_antflow.pipeline.results import RunStats
+
+
+def calls(rows: Iterable[CallStatus]) -> list[str]:
+    return table(
+        ("TASK ID", "NAME", "STATE", "FOR", "PLACE", "MESSAGE"),
+        (
+            (
+                call.task_id or "-",
+                call.name,
+                call.state,
+                wording.duration(call.elapsed),
+                call.position or "-",
+                call.message,
+            )
+            for call in rows
+        ),
+    )
+
+
+def limits(rows: Iterable[LimitStatus]) -> list[str]:
+    return table(
+        ("LIMIT", "SIZE", "USED", "WAITING", "LONGEST WAIT", "NOTES"),
+        (
+            (
+                limit.id,
+                wording.size(limit),
+                wording.number(limit.used),
+                wording.number(limit.waiting),
+                wording.duration(limit.longest_wait),
+                wording.notes(limit),
+            )
+            for limit in rows
+        ),
+    )
+
+
+def runs(rows: Iterable[RunStats]) -> list[str]:
+    def lines(run: RunStats) -> Iterator[tuple[object, ...]]:
+        head: tuple[object, ...] = (run.id, run.pipeline, wording.progress(run))
+        if run.is_done:
+            yield (*head, "-", "-", "-", "-", "")
+            return
+        for name, stage in run.stages.items():
+            yield (*head, name, stage.waiting, stage.running, stage.snoozed, stage.message or "")
+            head = ("", "", "")
+
+    return table(
+        ("RUN ID", "PIPELINE", "ITEMS", "STAGE", "WAITING", "RUNNING", "SNOOZED", "NOTES"),
+        (line for run in rows for line in lines(run)),
+    )
+
+
+def explanation(found: Explanation) -> list[str]:
+    paragraphs = [calls(found.calls)] if found.calls else []
+    paragraphs += map(_holding, found.limits)
+    if found.blocks:
+        paragraphs.append(["Holders that wait inside their task:", *_indented(calls(found.blocks))])
+    paragraphs.append(list(_advice(found)))
+    return [line for lines in paragraphs if lines for line in ("", *lines)][1:]
+
+
+def _holding(holding: Holding) -> list[str]:
+    limit = holding.limit
+    facts = f"{wording.number(limit.used)} of {wording.size(limit)} used"
+    if limit.declared is None:
+        facts = "not in use"
+    elif limit.waiting:
+        facts += f", {limit.waiting:,} waiting, longest {wording.duration(limit.longest_wait)}"
+    lines = ["; ".join(filter(None, [f"{limit.id}: {facts}", wording.notes(limit)]))]
+    if holding.holders:
+        lines += _indented(
+            table(
+                ("HOLDER", "NAME", "STATE", "SINCE", "FOR", "MESSAGE"),
+                (
+                    (
+                        holder.task_id or "-",
+                        holder.name,
+                        holder.state,
+                        wording.moment(holder.since),
+                        wording.duration(holder.elapsed),
+                        holder.message,
+                    )
+                    for holder in holding.holders
+                ),
+            )
+        )
+    if (hidden := limit.holders - len(holding.holders)) > 0:
+        lines.append(f"  and {hidden:,} more")
+    return lines
+
+
+def _advice(found: Explanation) -> Iterator[str]:
+    if found.cycle:
+        ring = " -> ".join((*found.cycle, found.cycle[0]))
+        yield f"Holders wait for one another: {ring}. If none moves, cancel one of them."
+    holders = [holder for holding in found.limits for holder in holding.holders]
+    for queue in sorted({call.queue or "" for call in (*found.calls, *holders) if call.unstaffed}):
+        yield f"No worker of the call's group consumes queue {queue}. Start one."
+    for limit in (holding.limit for holding in found.limits if holding.limit.paused):
+        names = dict.fromkeys((limit.id, limit.family))
+        yield "To lift the pause: " + " or ".join(f"antflow resume {shlex.quote(n)}" for n in names)
+    if any(holder.state == "running" and holder.task_id for holder in holders):
+        yield "To end a stuck holder: antflow cancel --terminate HOLDER"
+
+
+def _indented(lines: list[str]) -> list[str]:
+    return [f"  {line}" for line in lines]

@@ -1,0 +1,64 @@
+"""Tasks to watch and steer."""
+
+from celery_antflow import Semaphore, Snooze, limited_task, mutex, task_blocked
+from tests.harness import latch, make_app, mark, span
+
+app = make_app()
+
+tenant = Semaphore("tenant", 2, key="{who}")
+
+
+@task_blocked.connect
+def note_block(sender, task_id, reason, limit, message, **_):
+    mark("blocked", task=sender, id=task_id, reason=reason, limit=limit, message=message)
+
+
+@limited_task(app=app, name="shop.deploy", mutex="deploy-{env}")
+def deploy(version="1", env="prod", wait=None):
+    with span("deploy", version=version):
+        if wait:
+            latch(wait).wait()
+    if version == "bad":
+        raise ValueError("no such version")
+    return f"deployed {version}"
+
+
+@limited_task(app=app, name="shop.hurry", mutex="deploy-prod", wait_timeout=0.5)
+def hurry():
+    pass
+
+
+@limited_task(app=app, name="shop.nightly", mutex="deploy-prod", on_conflict="skip")
+def nightly():
+    pass
+
+
+@limited_task(app=app, name="shop.poll", bind=True, mutex="poll")
+def poll(self):
+    if self.request.snoozes < 2:
+        raise Snooze(0.05)
+    return "polled"
+
+
+@limited_task(app=app, name="shop.report", semaphore=tenant)
+def report(who):
+    with span("report", who=who):
+        latch().wait()
+
+
+@app.task(name="shop.plain")
+def plain(value=None):
+    return value
+
+
+@app.task(name="billing.plain", ignore_result=True)
+def unheard():
+    pass
+
+
+@app.task(name="shop.transfer")
+def transfer(first, second):
+    with mutex(first), span("first"):
+        latch("second").wait()
+        with mutex(second):
+            return "moved"
