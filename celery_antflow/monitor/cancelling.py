@@ -7,7 +7,9 @@ from typing import Literal
 from celery import Celery
 from celery.app import app_or_default
 
-from celery_antflow.store import records
+from celery_antflow.monitor.broker import connected
+from celery_antflow.needs import check_name
+from celery_antflow.store import records, runs
 from celery_antflow.store.overview import Overview
 from celery_antflow.stores import store_for
 
@@ -22,15 +24,28 @@ def cancel(target: str, *, terminate: bool = False, app: Celery | None = None) -
     since its message may still be with the broker.
     """
     app = app_or_default(app)
+    check_name(target, "The id to cancel")
     store = store_for(app)
-    overview, tag = Overview(store), records.tag("task", target)
-    states = store.call("drop", {"tag": tag})["states"]
+    overview = Overview(store)
+    if runs.stop(store, target, "all"):
+        steps = overview.tagged(records.tag("run", target)) if terminate else ()
+        if running := [step["task_id"] for step in steps if step["state"] == "running"]:
+            _revoke(app, running, terminate=True)
+        return "run"
+    states = store.call("drop", {"tag": records.tag("task", target)})["states"]
     # A plain task is in the store only through its `with` blocks.
     has_started = "running" in states or any(
         call.get("hold") and call.get("task_id") == target
         for call in overview.calls(overview.owned_ids())
     )
-    app.control.revoke(target, terminate=terminate)
+    if states and not has_started:
+        return "dropped"
+    _revoke(app, [target], terminate=terminate)
     if has_started:
         return "terminating" if terminate else "running"
-    return "dropped" if states else "unknown"
+    return "unknown"
+
+
+def _revoke(app: Celery, task_ids: list[str], *, terminate: bool) -> None:
+    with connected(app) as connection:
+        app.control.revoke(task_ids, terminate=terminate, connection=connection)

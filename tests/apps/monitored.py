@@ -1,6 +1,6 @@
 """Tasks to watch and steer."""
 
-from celery_antflow import Semaphore, Snooze, limited_task, mutex, task_blocked
+from celery_antflow import Pipeline, Semaphore, Snooze, Stage, limited_task, mutex, task_blocked
 from tests.harness import latch, make_app, mark, span
 
 app = make_app()
@@ -62,3 +62,21 @@ def transfer(first, second):
         latch("second").wait()
         with mutex(second):
             return "moved"
+
+
+@app.task(name="shop.upload")
+def upload(path):
+    return path
+
+
+@app.task(name="shop.watch")
+def watch(path):
+    with span("watch"):
+        latch().wait()
+    return path
+
+
+batches = Pipeline(
+    name="batches",
+    stages=[Stage("upload", workers=2, tasks=[upload]), Stage("watch", workers=1, tasks=[watch])],
+)

@@ -158,6 +158,23 @@ def test_purged_calls_end_as_revoked(site, run):
     assert len(site.spans("deploy")) == 1
 
 
+def test_a_run_is_listed_by_stage_and_cancelled_with_its_running_step(site, run):
+    batch = site.tasks.batches.submit(range(4), run_id="order-7")
+    site.wait_for_spans(1, "watch")
+    wait_until(lambda: batch.stats().stages["watch"].waiting == 3)
+    assert [line.split() for line in run("runs").stdout.splitlines()[1:]] == [
+        ["order-7", "batches", "0", "of", "4", "succeeded", "upload", "0", "0", "0"],
+        ["watch", "3", "1", "0"],
+    ]
+    waiters = control.list("stage:batches/watch", "pending")
+    assert {call.message for call in waiters} == {"Waiting for stage watch (workers: 1)"}
+
+    assert run("cancel", "order-7", "--terminate").stdout == "Run order-7 is cancelled.\n"
+    wait_until(lambda: batch.stats().is_done)
+    [listed] = json.loads(run("runs", "--json").stdout)
+    assert (listed["id"], listed["cancelled"], listed["is_done"]) == ("order-7", 4, True)
+
+
 def test_top_follows_the_store_on_a_terminal(site):
     ours, theirs = pty.openpty()
     seen = bytearray()

@@ -30,17 +30,25 @@ def add_page() -> None:
 
 
 class _Loader(template.Loader):
-    """Finds our templates beside Flower's, and adds the page to Flower's menu."""
+    """Finds our templates beside Flower's, and makes two small changes to Flower's own."""
 
     def _create_template(self, name: str) -> template.Template:
         if name.startswith(_OURS):
             source = _our_template(name)
         elif name == "navbar.html":
-            menu = (Path(self.root) / name).read_text(encoding="utf-8")
-            source = menu.replace("</ul>", _our_template(f"{_OURS}menu.html") + "</ul>", 1)
+            entry = _our_template(f"{_OURS}menu.html")
+            source = self._flowers_template(name).replace("</ul>", f"{entry}</ul>", 1)
+        elif name == "task.html":
+            # Flower has no Revoke button for a pending task, which is what a waiter is.
+            source = self._flowers_template(name).replace(
+                'task.state == "RECEIVED"', 'task.state in ("RECEIVED", "PENDING")'
+            )
         else:
             return super()._create_template(name)
         return template.Template(source, name=name, loader=self)
+
+    def _flowers_template(self, name: str) -> str:
+        return (Path(self.root) / name).read_text(encoding="utf-8")
 
 
 def _our_template(name: str) -> str:
