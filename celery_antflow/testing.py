@@ -71,7 +71,7 @@ class Antflow:
 
 @pytest.fixture
 def antflow(monkeypatch: pytest.MonkeyPatch) -> Iterator[Antflow]:
-    """Give every Celery app one fresh `memory://` store, with `advance(seconds)` and `hold(limit)`."""
+    """Give every app a fresh `memory://` store, with `advance(seconds)` and `hold(limit)`."""
     from celery_antflow import stores
     from celery_antflow.calls import process_rates
     from celery_antflow.settings import Settings

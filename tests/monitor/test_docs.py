@@ -23,16 +23,7 @@ def test_the_testing_page_passes_under_pytest(tmp_path):
     (tmp_path / "test_shop.py").write_text("\n\n".join(examples("testing.md")))
     options = ["-p", "celery_antflow.testing", "-c", os.devnull, f"--rootdir={tmp_path}"]
     ran = subprocess.run(
-        [
-            sys.executable,
-            "-m",
-            "pytest",
-            *plugins,
-            "-c",
-            os.devnull,
-            f"--rootdir={tmp_path}",
-            tmp_path,
-        ],
+        [sys.executable, "-m", "pytest", *options, tmp_path],
         cwd=REPOSITORY,
         env={**os.environ, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTEST_ADDOPTS": ""},
         capture_output=True,
