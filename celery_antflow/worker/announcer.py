@@ -70,7 +70,7 @@ class Announcer:
         self._end_wait("task-received", request)
 
     def ending(self, request: Any, grant: Mapping[str, Any]) -> None:
-        """Announce a call that is about to be reported as dropped."""
+        """Take back the reason to wait of a call that will never start."""
         self._end_wait("task-pending", request)
 
     def _end_wait(self, event_type: str, request: Any) -> None:

@@ -73,6 +73,7 @@ class ClaimRunner:
             self._slots.forget(request)
             return claim.leave("done")
         if request.revoked():
+            self._announcer.ending(request, grant)
             endings.revoke_rest_of_chain(request)
             return claim.leave("done", error=describe(TaskRevokedError("revoked")))
         request.request_dict.update(antflow_permit=claim.permit, snoozes=grant.get("snoozes", 0))

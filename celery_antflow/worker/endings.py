@@ -80,7 +80,9 @@ def fail_unusable(consumer: Any, grant: dict[str, Any], message: Any, error: Exc
         context.update(message.payload[2])
     consumer.app.backend.mark_as_failure(context.id, error, request=context)
     if consumer.event_dispatcher:
-        consumer.event_dispatcher.send("task-failed", uuid=context.id, exception=repr(error))
+        consumer.event_dispatcher.send(
+            "task-failed", uuid=context.id, exception=repr(error), result=None
+        )
 
 
 def _has_result(request: Any) -> bool:

@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from celery_antflow import control
 from tests.harness import Site, get_all, latch, wait_until
 from tests.monitor.flowers import run_flower
 
@@ -86,6 +87,17 @@ def test_a_limit_for_one_call_of_a_plain_task_shows_too_even_after_a_countdown(s
     flower.wait_for(result, **WAITING)
     latch("holder").open()
     flower.wait_for(result, state="SUCCESS", result="5")
+
+
+def test_the_reason_follows_a_call_that_an_operator_moves_on(site, flower):
+    control.pause("mutex:first")
+    control.pause("mutex:second")
+    result = site.tasks.plain.apply_async(mutex=["first", "second"])
+    flower.wait_for(result, state="PENDING", result="Waiting for mutex first")
+    control.resume("mutex:first")
+    flower.wait_for(result, state="PENDING", result="Waiting for mutex second")
+    control.resume("mutex:second")
+    flower.wait_for(result, state="SUCCESS")
 
 
 def test_snoozing_is_no_retry(site, flower):

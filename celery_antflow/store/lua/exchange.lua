@@ -89,7 +89,7 @@ for i, call in ipairs(claimed) do
   claims[i].attached = not is_fresh[call.id] or nil
 end
 local reply = {
-  entered = entered, claims = claims, news = Call.take_news(), more = more,
+  entered = entered, claims = claims, news = Call.take_news(lease), more = more,
   seats = lease.seats, refusal = refusal,
 }
 reply.due = Store.finish(lease)

@@ -28,14 +28,41 @@ function Call.blocker(call)
   return id and Limit.find(id)
 end
 
--- Gate calls whose reason to wait has changed since a worker last told of it.
-function Call.take_news()
-  local news = {}
+-- A gate call's reason to wait, and its limit, if they have changed since a worker last told of it.
+local function untold_reason(call)
+  if not calls[call.id] or call.hold then return nil end
+  local limit = Call.blocker(call)
+  local reason = limit and limit.id or call.state
+  local is_parked = limit or reason == 'ready' or reason == 'snoozed'
+  if is_parked and call.told ~= reason then return reason, limit end
+end
+
+-- Only a gate's exchange carries news, so any other script leaves its own with some worker.
+function Call.leave_news()
+  local teller
   for id, call in pairs(changed_calls) do
-    local limit = Call.blocker(call)
-    local reason = limit and limit.id or call.state
-    local is_parked = limit or reason == 'ready' or reason == 'snoozed'
-    if calls[id] and is_parked and not call.hold and call.told ~= reason then
+    local reason, limit = untold_reason(call)
+    if reason and reason ~= 'snoozed' then
+      teller = teller or Lease.find(command('SRANDMEMBER', PREFIX .. 'workers:') or '')
+      if not teller then return end
+      teller.untold = teller.untold or {}
+      if #teller.untold < 128 then table.insert(teller.untold, id) end
+      Lease.touch(teller)
+      -- A ready call is most likely about to start, and its news can wait.
+      if limit or not Lease.is_staffed(call.route) then Lease.wake(teller) end
+    end
+  end
+end
+
+function Call.take_news(lease)
+  local news = {}
+  for _, id in ipairs(lease.untold or {}) do
+    if Call.find(id) and untold_reason(calls[id]) then Call.touch(calls[id]) end
+  end
+  lease.untold = nil
+  for id, call in pairs(changed_calls) do
+    local reason, limit = untold_reason(call)
+    if reason then
       news[#news + 1] = {
         id = id, task_id = call.task_id, name = call.name, state = call.state, route = call.route,
         limit = limit and limit.id, size = limit and Limit.rule(limit).size, first = not call.told,

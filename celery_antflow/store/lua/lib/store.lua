@@ -30,6 +30,7 @@ end
 function Store.finish(lease)
   Store.settle()
   Ready.wake_listeners()
+  Call.leave_news()
   Call.save_all()
   Item.save_all()
   Limit.save_all()
