@@ -1,0 +1,59 @@
+"""Short rounds of chaos, on the product and on copies of it that are broken on purpose."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+import celery_antflow
+from tests.chaos.checker import SIZES
+from tests.chaos.driver import run_round
+from tests.chaos.faults import WEIGHTS
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
+
+
+@pytest.mark.parametrize("broker", ["redis", "rabbitmq"])
+def test_every_promise_holds_through_each_kind_of_fault(broker):
+    verdict = run_round(seed=1, calls=3000, faults=len(WEIGHTS) + 3, broker=broker)
+    assert not verdict.violations, str(verdict)
+    assert verdict.faults.keys() == WEIGHTS.keys()
+    assert verdict.counts["calls"] == 3000
+    for kind in ("mutex", "counted", "db", "gpu"):
+        assert verdict.peaks[kind] == SIZES[kind], str(verdict)
+
+
+NEVER_RELEASES = "function Permits.release_all() end"
+RELEASES_AT_THE_START = """
+local start = Call.start
+function Call.start(call, lease)
+  start(call, lease)
+  if not call.hold and not call.item then Permits.release_all(call) end
+end
+"""
+NEVER_RENEWS = """
+local renew = Lease.renew
+function Lease.renew(lease)
+  if not command('ZSCORE', PREFIX .. 'leases', lease.id) then renew(lease) end
+end
+"""
+
+
+@pytest.mark.parametrize(
+    ("damage", "rules"),
+    [
+        pytest.param(NEVER_RELEASES, {"every call ends", "no keys left"}, id="no release"),
+        pytest.param(RELEASES_AT_THE_START, {"no limit passed"}, id="early release"),
+        pytest.param(NEVER_RENEWS, {"a healthy call keeps its permits"}, id="no renewal"),
+    ],
+)
+def test_the_checker_catches_a_broken_build(damage, rules):
+    def break_a_copy(site):
+        # Workers start in the site's folder, which so comes first on their path.
+        copy = site.directory / "celery_antflow"
+        shutil.copytree(Path(celery_antflow.__file__).parent, copy)
+        with (copy / "store/lua/lib/core.lua").open("a") as core:
+            core.write(f"\n{damage}\n")
+
+    verdict = run_round(seed=1, calls=200, faults=0, lease=3, patience=8, prepare=break_a_copy)
+    assert rules <= verdict.violations.keys(), str(verdict)
