@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from celery import shared_task
+from celery.signals import worker_init
 from django.conf import settings
 from openai import APIConnectionError, InternalServerError, OpenAI, RateLimitError
 
@@ -32,6 +33,12 @@ step = shared_task(
     retry_jitter=False,
     max_retries=10,
 )
+
+
+@worker_init.connect
+def make_client(**_: object) -> None:
+    """The first client is slow to make, so make it before the pool forks. It connects later."""
+    steps.client()
 
 
 @contextmanager
