@@ -1,0 +1,57 @@
+"""Limited tasks, and the steps of pipelines."""
+
+from __future__ import annotations
+
+import time
+from typing import Any
+
+from benchmarks.apps import HOLD_SECONDS, Config
+from benchmarks.journal import Journal
+from celery_antflow import Semaphore, Snooze, concurrency_limit, install, limited_task
+
+JOB_SECONDS = 4
+POLL_SECONDS = 2
+API_SECONDS = 0.001
+
+
+def add_tasks(app: Any, config: Config, journal: Journal) -> None:
+    app.conf.antflow_store_url = config.store_url
+    install(app)
+
+    @limited_task(app=app, name="mutex", shared=False, mutex="work")
+    def work(number: int) -> None:
+        journal.note(number, HOLD_SECONDS)
+
+    @limited_task(app=app, name="in_line", shared=False, mutex="line")
+    def in_line() -> None:
+        journal.note(0)
+
+    @limited_task(app=app, name="roomy", shared=False, concurrency=1000)
+    def roomy() -> None:
+        journal.note(0)
+
+    @limited_task(
+        app=app, name="keyed", shared=False, semaphore=Semaphore("tenant", 1, key="{key}")
+    )
+    def keyed(key: int) -> None:
+        journal.note(key)
+
+    @app.task(name="echo", shared=False)
+    def echo(item: object) -> object:
+        return item
+
+    @app.task(name="submit", shared=False)
+    def submit(item: int) -> float:
+        call_api()
+        return time.monotonic() + JOB_SECONDS
+
+    @app.task(name="poll", shared=False)
+    def poll(done_at: float) -> None:
+        call_api()
+        if time.monotonic() < done_at:
+            raise Snooze(POLL_SECONDS)
+
+
+def call_api() -> None:
+    with concurrency_limit():
+        time.sleep(API_SECONDS)

@@ -1,0 +1,14 @@
+"""One module for each group of figures. Its docstring names the work, and `measure` does it."""
+
+from __future__ import annotations
+
+import importlib
+
+from benchmarks.figures import Effort, Figure
+
+NAMES = ("mutex", "throughput", "store", "backlog", "rates", "watch", "stream")
+
+
+def run(name: str, effort: Effort) -> tuple[str | None, list[Figure]]:
+    row = importlib.import_module(f"{__name__}.{name}")
+    return row.__doc__, list(row.measure(effort))

@@ -1,0 +1,72 @@
+"""200 calls of 20 ms behind one mutex, and a plain task sent right after them."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import time
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from benchmarks.apps.stock import TOKENS
+from benchmarks.figures import Effort, Figure, ratios
+from benchmarks.testbed import Testbed, open_testbed
+
+OURS = "celery_antflow"
+PEERS = {"blpop": "blocking BLPOP", "lock": "blocking redis-py Lock", "retry": "try, then retry"}
+
+
+class Outcome(NamedTuple):
+    rate: float
+    plain_wait: float
+    worst_jump: float
+
+
+def contend(bed: Testbed, task: str, count: int) -> Outcome:
+    bed.journal.clear()
+    began = time.monotonic()
+    bed.send(task, [(number,) for number in range(count)])
+    plain_sent = time.monotonic()
+    bed.send("plain", [()])
+    entries = bed.journal.wait_for(count + 1)
+    (plain,) = (entry for entry in entries if entry.number < 0)
+    entries.remove(plain)
+    if any(later.start < earlier.end for earlier, later in itertools.pairwise(entries)):
+        raise RuntimeError(f"Two calls of {task} held the mutex at once.")
+    return Outcome(
+        count / (entries[-1].end - began),
+        (plain.start - plain_sent) * 1000,
+        max(entry.number - place for place, entry in enumerate(entries)),
+    )
+
+
+def measure(effort: Effort) -> Iterator[Figure]:
+    run = functools.partial(contend, count=effort.calls(200))
+    with open_testbed("antflow") as ours, open_testbed("stock") as stock:
+        stock.store.client.rpush(TOKENS, "token")
+        outcomes = effort.interleave(
+            {OURS: functools.partial(run, ours, "mutex")}
+            | {name: functools.partial(run, stock, task) for task, name in PEERS.items()}
+        )
+    rates, waits, jumps = (
+        {name: [getattr(each, field) for each in rounds] for name, rounds in outcomes.items()}
+        for field in Outcome._fields
+    )
+    for task, name in PEERS.items():
+        yield Figure(
+            f"Rate through the mutex, against {name}",
+            ratios(rates[OURS], rates[name]),
+            "times",
+            ("at least", 0.95) if task == "blpop" else ("over", 1),
+        )
+    for name in (PEERS["blpop"], PEERS["lock"]):
+        sooner = ratios(waits[name], waits[OURS])
+        yield Figure(
+            f"Plain task starts sooner than behind {name}", sooner, "times", ("at least", 50)
+        )
+    for name in outcomes:
+        yield Figure(f"Through one mutex: {name}", rates[name], "calls/s", is_ours=name == OURS)
+    for name in outcomes:
+        yield Figure(f"A plain task waits: {name}", waits[name], "ms", is_ours=name == OURS)
+    for name in outcomes:
+        yield Figure(f"Worst jump in the line: {name}", jumps[name], "places")

@@ -1,0 +1,96 @@
+"""A private Redis with real prefork workers."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import sys
+import time
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from benchmarks.apps import CONFIG_VARIABLE, Config, Kind, make_app
+from benchmarks.journal import Journal
+from tests.harness import RedisServer, Worker
+
+QUEUE = "celery"
+
+
+class Testbed:
+    def __init__(self, kind: Kind, broker: RedisServer, store: RedisServer) -> None:
+        self.broker, self.store = broker, store
+        self.config = Config(kind, broker.url, store.url, str(broker.directory / "journal"))
+        self.journal = Journal(self.config.journal_path)
+        self.journal.clear()
+        self.app = make_app(self.config)
+        self.workers: list[Worker] = []
+        self._stager = make_app(self.config._replace(broker_url=f"{broker.url[:-1]}1"))
+
+    def send(self, task: str, arguments: Iterable[tuple[Any, ...]]) -> None:
+        _send(self.app, task, arguments)
+
+    def stage(self, task: str, count: int) -> None:
+        """Send calls to another database, where no worker sees them until `release`."""
+        _send(self._stager, task, [()] * count)
+
+    def release(self) -> None:
+        with self.broker.client.pipeline() as commands:
+            commands.select(1).move(QUEUE, 0).select(0).execute()
+
+    def drain_rate(self, task: str, count: int) -> float:
+        """Return the calls a second at which the workers empty a full queue."""
+        self.stage(task, count)
+        self.journal.clear()
+        began = time.monotonic()
+        self.release()
+        return count / (self.journal.wait_for(count)[-1].end - began)
+
+    def wait_until_queue_is_empty(self) -> None:
+        while self.broker.client.exists(QUEUE, "unacked"):
+            self.check()
+            time.sleep(0.05)
+
+    def worker_memory(self) -> int:
+        """Return the resident bytes of the largest worker's main process."""
+        return max(psutil.Process(worker.pid).memory_info().rss for worker in self.workers)
+
+    def check(self) -> None:
+        for worker in self.workers:
+            if worker.problems() or not worker.alive:
+                raise RuntimeError(f"{worker.name} met an error:\n{worker.log[-5000:]}")
+
+    def start_worker(self, processes: int) -> Worker:
+        name = f"w{len(self.workers)}@benchmark"
+        command = [sys.executable, "-m", "celery", "-A", "benchmarks.apps.served", "worker"]
+        command += ["-n", name, "-c", str(processes), "--without-mingle", "--without-gossip"]
+        env = {**os.environ, CONFIG_VARIABLE: json.dumps(self.config), "C_FORCE_ROOT": "1"}
+        log = self.broker.directory / f"{name}.log"
+        self.workers.append(Worker(name, command, log, env=env, cwd=Path(__file__).parents[1]))
+        return self.workers[-1]
+
+
+@contextlib.contextmanager
+def open_testbed(
+    kind: Kind, *, workers: int = 2, processes: int = 4, has_own_store: bool = False
+) -> Iterator[Testbed]:
+    with contextlib.ExitStack() as stack:
+        broker = stack.enter_context(RedisServer())
+        bed = Testbed(kind, broker, stack.enter_context(RedisServer()) if has_own_store else broker)
+        for _ in range(workers):
+            stack.enter_context(bed.start_worker(processes))
+        # At the default log level a worker does not say that it is ready.
+        while len(bed.app.control.ping(timeout=1, limit=workers)) < workers:
+            bed.check()
+        bed.drain_rate("plain", 200)
+        yield bed
+        bed.check()
+
+
+def _send(app: Any, task: str, arguments: Iterable[tuple[Any, ...]]) -> None:
+    with app.producer_or_acquire() as producer:
+        for args in arguments:
+            app.send_task(task, args, producer=producer)
