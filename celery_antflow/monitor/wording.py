@@ -32,7 +32,10 @@ def moment(time: datetime) -> str:
 def size(limit: LimitStatus) -> str:
     if limit.size is None:
         return "-"
-    return number(limit.size) + (f"/{number(limit.per)}s" if limit.per else "")
+    if not limit.per:
+        return number(limit.size)
+    period = next((name for name, seconds in _UNITS if seconds == limit.per), None)
+    return f"{number(limit.size)}/{period or f'{number(limit.per)}s'}"
 
 
 def notes(limit: LimitStatus) -> str:

@@ -3,22 +3,26 @@
 Flower keeps the most advanced state that it has heard of, and RECEIVED outranks PENDING. So the
 `task-received` that Celery sends ahead of the gate goes out as `task-pending`, and the real one
 comes from the worker that starts the call. That also keeps Flower's count of prefetched tasks true.
+Flower sorts its list by `received`, so a `task-pending` brings that field along.
 """
 
 from __future__ import annotations
 
 import logging
+import time
 from collections.abc import Mapping
 from typing import Any
 
 from celery import states
 from celery.events.state import Task as MonitoredTask
+from celery.exceptions import TaskRevokedError
 from celery.signals import task_received
 
 from celery_antflow import reasons
 from celery_antflow.signals import task_blocked
 from celery_antflow.store.records import queue_of
 from celery_antflow.worker.arrivals import needs_store
+from celery_antflow.worker.endings import error_for
 
 logger = logging.getLogger("celery_antflow")
 
@@ -63,6 +67,8 @@ class Announcer:
         if self._send and getattr(self._tasks.get(name), "send_events", True):
             # Of all its fields, Flower shows only `result`.
             fields = {"reason": reason, "limit": limit, "message": message, "result": message}
+            if news.get("first"):
+                fields["received"] = time.time()
             self._send("task-pending", uuid=task_id, name=name, **fields)
 
     def starting(self, request: Any, grant: Mapping[str, Any]) -> None:
@@ -71,9 +77,13 @@ class Announcer:
 
     def ending(self, request: Any, grant: Mapping[str, Any]) -> None:
         """Take back the reason to wait of a call that will never start."""
-        self._end_wait("task-pending", request)
+        self._end_wait("task-pending", request, received=time.time())
+        is_revoked = "fate" not in grant or isinstance(error_for("", grant), TaskRevokedError)
+        if is_revoked and not (grant.get("snoozes") or grant.get("again")):
+            # Flower takes a revoked task that never started off its count of prefetched ones.
+            self._end_wait("task-received", request)
 
-    def _end_wait(self, event_type: str, request: Any) -> None:
+    def _end_wait(self, event_type: str, request: Any, **fields: Any) -> None:
         if not (self._send and self._wants_task_events() and request.task.send_events):
             return
         self._send(
@@ -88,6 +98,7 @@ class Announcer:
             eta=request.eta and request.eta.isoformat(),
             expires=request.expires and request.expires.isoformat(),
             **_WAIT_IS_OVER,
+            **fields,
         )
 
     def _wants_task_events(self) -> bool:
@@ -99,6 +110,6 @@ class Announcer:
 
     def _send_as_pending(self, event_type: str, *args: Any, **fields: Any) -> Any:
         if event_type == "task-received" and fields.get("uuid") == self._arriving:
-            event_type = "task-pending"
+            event_type, fields["received"] = "task-pending", time.time()
         assert self._send
         return self._send(event_type, *args, **fields)

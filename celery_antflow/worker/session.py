@@ -66,6 +66,7 @@ class Session:
     def make_arrival(self, request: Any, received_at: float) -> Arrival | None:
         try:
             if request.revoked():
+                self.announcer.ending(request, {})
                 endings.revoke_rest_of_chain(request)
                 return None
             try:
