@@ -12,6 +12,7 @@ from celery.canvas import Signature
 from celery_antflow.errors import ConfigurationError
 from celery_antflow.stores import is_installed
 from celery_antflow.tasks.decorator import register_function
+from celery_antflow.tasks.publishing import move_limits_to_headers
 
 _register_once = functools.cache(register_function)
 
@@ -25,6 +26,7 @@ def as_task(given: object) -> Any:
             )
         if "task_id" in given.options:
             raise ConfigurationError(f"Every call would share the id of {given.task}; remove it.")
+        move_limits_to_headers(dict(given.options))  # only to check them
         return given.clone()
     if isinstance(given, Task):
         return given

@@ -44,7 +44,7 @@ def check_pipeline_name(name: object, stages: Sequence[Stage]) -> str:
 
 
 def build_links(
-    app: Any, name: str, stages: Sequence[Stage], *, group: str, in_run: bool
+    app: Any, name: str, stages: Sequence[Stage], *, in_run: bool
 ) -> list[tuple[Step, Any]]:
     """Return a signature for each task of each stage, with its `Step` in a header."""
     links: list[tuple[Step, Any]] = []
@@ -58,7 +58,6 @@ def build_links(
                 workers=stage.workers,
                 number=len(links) + 1,
                 stage_number=position + 1,
-                group=group,
                 in_run=in_run,
                 capacity=None if stage.pull or position == 0 else stage.capacity,
                 is_reserved=stage.reserve,

@@ -15,13 +15,14 @@ _PUBLISHING_OPTIONS = {"retry", "retry_policy", "compression", "timeout", "confi
 @dataclass(frozen=True)
 class Captured:
     packed: bytes
+    content_type: str
     queue: str
     #: Brokers differ in which way priorities count.
     is_amqp: bool
 
     def open(self) -> Any:
         """Return a kombu message. This process made it, so its content type needs no check."""
-        return messages.unpack(self.packed)
+        return messages.unpack(self.packed, {self.content_type})
 
 
 class Catcher:
@@ -59,7 +60,7 @@ class Catcher:
         delivery = {"exchange": getattr(exchange, "name", exchange), "routing_key": routing_key}
         packed = messages.pack(data, content_type, encoding, headers, properties, delivery)
         is_amqp = self.connection.get_transport_cls().driver_type == "amqp"
-        self._caught.append(Captured(packed, self._queue(delivery, declare), is_amqp))
+        self._caught.append(Captured(packed, content_type, self._queue(delivery, declare), is_amqp))
 
     def _queue(self, delivery: dict[str, Any], declared: list[Any] | None) -> str:
         exchange, key = delivery["exchange"], delivery["routing_key"]

@@ -19,11 +19,12 @@ from celery.app.task import Context
 from celery.app.trace import TraceInfo
 from celery.exceptions import Retry
 from celery.utils.serialization import get_pickleable_exception
+from kombu.exceptions import EncodeError
 
 from celery_antflow.errors import ConfigurationError, StoreUnavailable
 from celery_antflow.pipeline import payloads
 from celery_antflow.pipeline.capture import Catcher
-from celery_antflow.pipeline.links import call_of, item_record
+from celery_antflow.pipeline.links import call_of
 from celery_antflow.pipeline.step import Step
 from celery_antflow.store import runs
 from celery_antflow.store.outage import Outage
@@ -139,17 +140,12 @@ class _Diverter:
         options["headers"] = {**(options.get("headers") or {}), STAGE_HEADER: step.header}
         catcher = Catcher(running.app, producer.connection)
         self._send(catcher, name, message, **options)
-        packed = catcher.captured.packed
         try:
-            call = call_of(running.app, catcher.captured, step.group, step, after=running.step)
-        except Exception as error:
-            if not step.in_run:
-                # The gate that gets it knows its task, and fails it through Celery if need be.
-                return self._send(producer, name, message, **options)
-            account, payload = payloads.encode_error(running.app, error)
-            running.stage({"doomed": item_record(step), "error": account}, packed, payload)
-        else:
-            running.stage({"call": call.record}, packed)
+            call = call_of(running.app, catcher.captured, step, after=running.step)
+        except ConfigurationError as error:
+            # Too long. For this error alone, Celery fails the task whose result it could not send.
+            raise EncodeError(str(error)) from None
+        running.stage({"call": call.record}, call.message)
         return None
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from celery_antflow.errors import ConfigurationError
 from celery_antflow.pipeline import payloads
 from celery_antflow.pipeline.apps import signature_of
 from celery_antflow.pipeline.builder import build_links
@@ -30,20 +29,13 @@ class Launcher:
     ) -> None:
         self.app, self.name, self.stages, self.run_id = app, name, stages, run_id
         self.store = store_for(app)
-        self._group = self.store.settings.worker_group
-        self._links = build_links(app, name, stages, group=self._group, in_run=True)
+        self._links = build_links(app, name, stages, in_run=True)
         self._on_complete = None if on_complete is None else signature_of(on_complete)
         self._connection = app.connection_for_write()
         self._tag = records.tag("run", run_id)
 
     def opening(self, **traits: bool) -> runs.Record:
         """Return the record of the new run. `traits` are `streamed` or `held`."""
-        for step, link in self._links:
-            if link.task not in self.app.tasks:
-                raise ConfigurationError(
-                    f"Stage {step.stage!r} has the task {link.task}, which is not registered "
-                    "here, so its limits are unknown. Import its module first."
-                )
         stages = [
             runs.without_none(
                 name=stage.name,
@@ -64,8 +56,8 @@ class Launcher:
     def entry(self, index: int, item: Any) -> runs.Entry:
         """Return a new item's entry. Raises kombu's `EncodeError` if it cannot be stored."""
         _, first = self._links[0]
-        serializer = first.options.get("serializer") or first.type.serializer
-        given = payloads.encode(item, serializer)
+        serializer = first.options.get("serializer") or self._task_of(first).serializer
+        given = payloads.encode(item, serializer or self.app.conf.task_serializer)
         entry = self.resume(index, 1, item)
         entry.given = given
         return entry
@@ -76,9 +68,9 @@ class Launcher:
         try:
             captured = self._capture(first, value, chain=[link for _, link in reversed(rest)])
             message = captured.packed
-            call = call_of(self.app, captured, self._group, step)
+            call = call_of(self.app, captured, step)
         except Exception as error:
-            # Whatever a key's function raises belongs to this item alone.
+            # Such as arguments that the task does not take, or a message that is too long.
             return self.failure(index, stage_number, error, message)
         call.record["tags"].append(self._tag)
         return runs.Entry(index, call=call.record, message=message)
@@ -94,7 +86,7 @@ class Launcher:
         """Return the call of `on_complete`, for the store to enter when the time comes."""
         if self._on_complete is None:
             return None
-        return call_of(self.app, self._capture(self._on_complete, self.run_id), self._group)
+        return call_of(self.app, self._capture(self._on_complete, self.run_id))
 
     def fill(self, entries: Sequence[runs.Entry] = (), **changes: Any) -> runs.Record:
         return runs.fill(self.store, self.run_id, entries, **changes)
@@ -102,9 +94,13 @@ class Launcher:
     def _from(self, stage_number: int) -> list[Link]:
         return [(step, link) for step, link in self._links if step.stage_number >= stage_number]
 
+    def _task_of(self, signature: Any) -> Any:
+        """Only workers need a task's code."""
+        return self.app.tasks.get(signature.task, self.app.Task)
+
     def _capture(self, signature: Any, value: Any, **options: Any) -> Captured:
         # Told to expect a result, the backend would subscribe to it for this process.
-        ignores = signature.options.get("ignore_result", signature.type.ignore_result)
+        ignores = signature.options.get("ignore_result", self._task_of(signature).ignore_result)
         headers = {**(signature.options.get("headers") or {}), "ignore_result": ignores}
         catcher = Catcher(self.app, self._connection)
         signature.apply_async(

@@ -7,28 +7,27 @@ from typing import Any
 
 from celery.worker.request import Request
 
-from celery_antflow.errors import ConfigurationError
-from celery_antflow.needs import Need
+from celery_antflow.needs import Need, Plan
 from celery_antflow.pipeline.capture import Captured
 from celery_antflow.pipeline.step import Step
 from celery_antflow.store import records, runs
+from celery_antflow.tasks.plans import is_limited
 from celery_antflow.worker.arrivals import record_call
 
 
 def call_of(
-    app: Any, captured: Captured, group: str, step: Step | None = None, after: Step | None = None
+    app: Any, captured: Captured, step: Step | None = None, after: Step | None = None
 ) -> runs.Call:
     """Return the call for a message that skips the broker. `after` is the step that it follows."""
     message = captured.open()
-    name = message.headers["task"]
-    if name not in app.tasks:
-        raise ConfigurationError(
-            f"The task {name} is not registered here, so its limits are unknown. Import its module "
-            "wherever the pipeline is started, and in the workers that run the task before it."
-        )
-    request = Request(message, app=app)
+    task = app.tasks.get(message.headers["task"], app.Task)
+    request = Request(message, app=app, task=task)
     route = records.route(records.ANY_GROUP, captured.queue)
-    record = record_call(request, captured.packed, route, group, is_amqp=captured.is_amqp)
+    record = record_call(request, captured.packed, route, Plan(), is_amqp=captured.is_amqp)
+    record["unplanned"] = True
+    if task is app.Task or is_limited(task, message.headers):
+        # The first worker to claim it only plans it, so that worker's death should not fail it.
+        record["late"] = True
     if request.eta and (delay := (request.eta.timestamp() - time.time()) * 1000) > 0:
         record["delay"] = delay
         if record.get("impatient") == "expired":
@@ -44,25 +43,16 @@ def amend_record(request: Any, record: runs.Record) -> None:
         _add_step(record, step, None)
 
 
-def item_record(step: Step) -> runs.Record:
-    item = {"step": step.number, "stage": step.stage_number, "place": step.places[-1].id}
-    if step.attempts > 1:
-        return {
-            **item,
-            "attempts": step.attempts,
-            "per_stage": step.per_stage,
-            "wait": step.wait * 1000,
-        }
-    return item
-
-
 def _add_step(record: runs.Record, step: Step, after: Step | None) -> None:
     # The task's limit in this stage is narrower than any that the task declares for itself.
     own = [*map(records.need_record, step.task_needs), *record["needs"]]
     record["needs"] = [*_places(step, after), *own]
-    record["item"] = item_record(step)
-    if step.attempts > 1 and record.get("impatient") == "timed_out":
-        record["item"]["patience"] = record["patience"]
+    item = {"step": step.number, "stage": step.stage_number, "place": step.places[-1].id}
+    if step.attempts > 1:
+        item.update(attempts=step.attempts, per_stage=step.per_stage, wait=step.wait * 1000)
+        if record.get("impatient") == "timed_out":
+            item["patience"] = record["patience"]
+    record["item"] = item
 
 
 def _places(step: Step, after: Step | None) -> list[runs.Record]:

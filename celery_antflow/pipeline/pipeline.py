@@ -23,7 +23,6 @@ from celery_antflow.pipeline.launcher import Launcher
 from celery_antflow.pipeline.results import PipelineResult
 from celery_antflow.pipeline.run import Run, read
 from celery_antflow.pipeline.stage import Stage
-from celery_antflow.stores import store_for
 
 
 class WouldBlock(AntflowError, RuntimeError):
@@ -92,8 +91,7 @@ class Pipeline:
     def s(self, *args: Any, **kwargs: Any) -> Any:
         """Return one item as a Celery chain, which takes the same limits as runs do."""
         app = self._app()
-        group = store_for(app).settings.worker_group
-        links = build_links(app, self.name, self.stages, group=group, in_run=False)
+        links = build_links(app, self.name, self.stages, in_run=False)
         first, *rest = (link for _, link in links)
         return chain([first.clone(args, kwargs), *rest], app=app)
 

@@ -25,8 +25,6 @@ class Step:
     #: Both count from 1, through the whole pipeline.
     number: int
     stage_number: int
-    #: The worker group in which a task's `concurrency=` is counted.
-    group: str
     #: False for `pipeline.s()`, whose outcome is only in the result backend.
     in_run: bool = False
     #: None where items come without a buffer: by `pull`, or into the first stage.

@@ -9,7 +9,7 @@ from typing import Any
 from kombu.utils.functional import maybe_list
 
 from celery_antflow.errors import ConfigurationError
-from celery_antflow.needs import MAX_MESSAGE_BYTES
+from celery_antflow.needs import MAX_MESSAGE_BYTES, Plan
 from celery_antflow.store.records import plan_record, tag
 from celery_antflow.tasks.plans import is_limited, plan_for
 from celery_antflow.tasks.publishing import DELIVERY_HEADER
@@ -37,10 +37,9 @@ def make_arrival(
     request: Any, routes: Routes, group: str, redelivery_window: float, received_at: float
 ) -> Arrival:
     """Raises whatever the user's key function does, or `ConfigurationError`."""
+    plan = plan_for(request.task, request.args, request.kwargs, request.request_dict, group)
     message = pack_message(request.message)
-    record = record_call(
-        request, message, routes.of(request.message), group, is_amqp=routes.is_amqp
-    )
+    record = record_call(request, message, routes.of(request.message), plan, is_amqp=routes.is_amqp)
     record["unacked"] = round(redelivery_window * 1000)
     for hook in hooks.before_enter:
         hook(request, record)
@@ -48,10 +47,9 @@ def make_arrival(
 
 
 def record_call(
-    request: Any, message: bytes, route: str, group: str, *, is_amqp: bool
+    request: Any, message: bytes, route: str, plan: Plan, *, is_amqp: bool
 ) -> dict[str, Any]:
     """Return the record of a call, whether or not it came through the broker."""
-    plan = plan_for(request.task, request.args, request.kwargs, request.request_dict, group)
     if len(message) > MAX_MESSAGE_BYTES:
         raise ConfigurationError(
             f"The message of this call is {len(message):,} bytes long, and the bound for a limited "
@@ -70,11 +68,15 @@ def record_call(
         record["priority"] = -priority if is_amqp else priority
     if request.task.acks_late:
         record["late"] = True
+    note_expiry(request, record)
+    return record
+
+
+def note_expiry(request: Any, record: dict[str, Any]) -> None:
     if request.expires:
         left = max(request.expires.timestamp() - time.time(), 0) * 1000
         if left < record.get("patience", float("inf")):
             record.update(patience=left, impatient="expired")
-    return record
 
 
 def stamp_tags(stamps: dict[str, Any]) -> list[str]:

@@ -14,6 +14,7 @@ from celery_antflow.worker import endings, internals
 from celery_antflow.worker.announcer import Announcer
 from celery_antflow.worker.execution import describe
 from celery_antflow.worker.messages import unpack
+from celery_antflow.worker.planning import missing_plan
 from celery_antflow.worker.slots import Slots
 
 logger = logging.getLogger("celery_antflow")
@@ -37,7 +38,8 @@ class Claim:
 class ClaimRunner:
     """For one connection to the broker."""
 
-    def __init__(self, consumer: Any, slots: Slots, announcer: Announcer) -> None:
+    def __init__(self, consumer: Any, slots: Slots, announcer: Announcer, group: str) -> None:
+        self._group = group
         self._consumer = consumer
         self._slots = slots
         self._announcer = announcer
@@ -76,6 +78,8 @@ class ClaimRunner:
             self._announcer.ending(request, grant)
             endings.revoke_rest_of_chain(request)
             return claim.leave("done", error=describe(TaskRevokedError("revoked")))
+        if "unplanned" in grant and (leave := self._plan(claim, request)):
+            return leave
         request.request_dict.update(antflow_permit=claim.permit, snoozes=grant.get("snoozes", 0))
         state.task_reserved(request)
         # The autoscaler is among these, and grows the pool for reserved requests.
@@ -84,3 +88,13 @@ class ClaimRunner:
         self._announcer.starting(request, grant)
         self._slots.run(request, claim.permit)
         return None
+
+    def _plan(self, claim: Claim, request: Any) -> dict[str, Any] | None:
+        """Return a leave if the call must go back for more permits, or can never get them."""
+        try:
+            plan = missing_plan(self._consumer, request, claim.grant["unplanned"], self._group)
+        except Exception as error:
+            self._announcer.ending(request, claim.grant)
+            endings.fail(request, error)
+            return claim.leave("done", error=describe(error))
+        return plan and claim.leave("plan", plan=plan)

@@ -27,7 +27,7 @@ class Session:
         self.routes = Routes(consumer, worker)
         self.receipts = Receipts(consumer, self.routes.is_amqp)
         self.announcer = Announcer(consumer)
-        self.claims = ClaimRunner(consumer, slots, self.announcer)
+        self.claims = ClaimRunner(consumer, slots, self.announcer, worker.group)
         #: Requests, each after the time at which it came.
         self.plain: deque[tuple[float, Any]] = deque()
         self.limited: deque[tuple[float, Any]] = deque()

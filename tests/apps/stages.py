@@ -8,9 +8,9 @@ import time
 from celery import chain, group
 from celery.exceptions import Ignore, Reject
 
-from celery_antflow import Snooze, Stage, concurrency_limit, limited_task, rate_limit
+from celery_antflow import Pipeline, Snooze, Stage, concurrency_limit, limited_task, rate_limit
 from tests.harness import latch, make_app, mark, span
-from tests.harness.apps import current_directory
+from tests.harness.apps import WORKER_VARIABLE, current_directory
 
 app = make_app()
 
@@ -51,6 +51,11 @@ def watch(self, n, until="go"):
 @app.task
 def add(n, amount=1):
     return n + amount
+
+
+@app.task(ignore_result=True)
+def repeat(text, times):
+    return text * times
 
 
 @app.task
@@ -152,6 +157,38 @@ def alone(n):
     with span("alone", n=n):
         time.sleep(0.03)
     return n
+
+
+if WORKER_VARIABLE in os.environ:
+
+    @limited_task(app=app, name="only.on.workers", mutex="remote")
+    def remote(n):
+        with span("remote", n=n):
+            time.sleep(0.03)
+        return n
+
+
+@app.task(rate_limit="5/s")
+def rationed(n):
+    mark("rationed", n=n)
+    return n
+
+
+@limited_task(app=app, concurrency=1)
+def one_for_each_group(n):
+    with span("grouped", n=n):
+        latch().wait()
+    return n
+
+
+@limited_task(app=app, mutex="busy", wait_timeout=0.3)
+def impatient(n):
+    return n
+
+
+@app.task
+def nested(n):
+    return Pipeline([Stage("inner", workers=1, tasks=[add])]).run([n])[0].value
 
 
 def _key(n):

@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 
 from tests.harness import Site, latch
@@ -12,8 +14,10 @@ def shared_site():
 
 
 @pytest.fixture
-def site(shared_site):
+def site(shared_site, monkeypatch):
     """Two workers that the tests share. Each test must leave the store clean."""
+    # Errors are rebuilt from this module, which another site may have imported afresh.
+    monkeypatch.setitem(sys.modules, shared_site.module_name, shared_site.tasks)
     yield shared_site
     latch().open()
     shared_site.assert_no_leaks()

@@ -4,7 +4,7 @@ import pytest
 from celery.exceptions import Ignore, Reject, TaskRevokedError, TimeLimitExceeded, WorkerLostError
 from kombu.exceptions import EncodeError
 
-from celery_antflow import ConfigurationError, Pipeline, Stage
+from celery_antflow import ConfigurationError, Pipeline, Stage, WaitTimeout, mutex
 from tests.harness import latch, wait_until
 
 
@@ -113,3 +113,25 @@ def test_replacing_with_a_group_fails_the_item_and_says_why(site, tasks):
     (result,) = three_stages(tasks, [tasks.replacing.s("group")]).run([1])
     assert isinstance(result.error, ConfigurationError)
     assert "cannot replace itself with a group" in str(result.error)
+
+
+def test_a_wait_timeout_fails_the_item_after_its_attempts(tasks):
+    with mutex("busy"):
+        (result,) = around(tasks.impatient, task_attempts=2, task_wait_seconds=0).run([1])
+    assert isinstance(result.error, WaitTimeout) and "mutex:busy" in str(result.error)
+
+
+def test_a_task_that_no_worker_knows_fails_its_item(site, tasks):
+    (result,) = three_stages(tasks, [site.app.signature("unknown")]).run([1])
+    assert (type(result.error).__name__, result.stage) == ("NotRegistered", "middle")
+
+
+def test_a_result_past_the_bound_on_messages_fails_its_item(tasks):
+    pipeline = Pipeline([Stage("s", 1, [tasks.repeat.s(17 * 1024 * 1024), tasks.add])])
+    (result,) = pipeline.run(["x"])
+    assert "the bound for a limited call" in str(result.error)
+
+
+def test_run_inside_a_forked_task_is_refused(tasks):
+    (result,) = around(tasks.nested, queue="forked").run([1])
+    assert "Use submit()" in str(result.error)

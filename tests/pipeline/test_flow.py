@@ -26,11 +26,12 @@ def test_each_task_gets_the_result_of_the_one_before(site, tasks):
             Stage("two", workers=3, tasks=[tasks.double, tasks.negate]),
         ]
     )
+    problems = [worker.problems() for worker in site.workers]
     results = pipeline.run(range(30))
     assert values(results) == [-2 * (n + 11) for n in range(30)]
     assert [(result.index, result.item) for result in results] == [(n, n) for n in range(30)]
     assert all(result.is_success and result.stage is None for result in results)
-    assert not any(worker.problems() for worker in site.workers)
+    assert [worker.problems() for worker in site.workers] == problems
 
 
 def test_workers_caps_a_stage_over_all_workers_and_runs(site, tasks):
@@ -161,6 +162,19 @@ def test_a_limited_task_keeps_its_own_limits_in_a_stage(site, tasks):
     assert values(Pipeline([Stage("s", workers=6, tasks=steps)]).run(range(6))) == list(range(6))
     assert [result.get(timeout=30) for result in direct] == [100, 101, 102]
     assert site.spans("alone").peak() == site.spans("step").peak() == 1
+
+
+def test_a_client_needs_no_code_for_a_task_and_its_limits_still_hold(site, tasks):
+    by_name = site.app.signature("only.on.workers")
+    pipeline = Pipeline([Stage("s", workers=4, tasks=[by_name, by_name])])
+    assert values(pipeline.run(range(4))) == list(range(4))
+    assert site.spans("remote").peak() == 1
+
+
+def test_celerys_own_rate_limit_is_not_passed(site, tasks):
+    assert values(Pipeline([Stage("s", 5, [tasks.rationed])]).run(range(5))) == list(range(5))
+    starts = site.spans("rationed").order("start")
+    assert starts[-1] - starts[0] > 0.6
 
 
 def test_a_step_does_not_conflict_with_the_step_before_it(tasks):

@@ -144,6 +144,7 @@ function Call.grant(call)
     id = call.id, token = call.token, slots = slots, slot = slot, task_id = call.task_id,
     name = call.name, snoozes = call.snoozes, again = call.again, waited = call.told and true,
     fate = call.fate, limit = call.fate_limit, size = call.fate_size,
+    unplanned = call.unplanned and {late = call.late, route = call.route},
   }
 end
 

@@ -12,6 +12,7 @@ local Call, Lease, Timer, Stats, Item = {}, {}, {}, {}, {}
 --! include stall
 --! include call
 --! include ending
+--! include plan
 --! include lease
 --! include timer
 --! include stats

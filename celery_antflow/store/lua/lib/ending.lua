@@ -75,7 +75,7 @@ function Call.orphan(call, may_run_again)
   Call.requeue(call)
 end
 
--- A worker's report. `leave.how` is done, snooze, requeue or lost.
+-- A worker's report. `leave.how` is done, snooze, requeue, lost or plan.
 function Call.leave(call, leave)
   if leave.how == 'done' then
     -- Even if the call was taken back meanwhile: it has run, and has not started elsewhere.
@@ -88,6 +88,7 @@ function Call.leave(call, leave)
     add(call, 'snoozes', 1)
     return Timer.set(call, 'wake', leave.delay or 0)
   end
+  if leave.how == 'plan' then return Call.plan(call, leave.plan) end
   if leave.how == 'snooze' then return Call.snooze(call, leave.delay) end
   Call.orphan(call, leave.how == 'requeue')
 end

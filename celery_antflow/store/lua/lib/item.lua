@@ -52,7 +52,7 @@ function Item.may_try_again(call)
   return (item.failures or 0) + 1 < (item.attempts or 1)
 end
 
--- `staged` is one of {call}, {doomed} (a next step that cannot be entered), {succeeded}, {error}.
+-- `staged` is one of {call}, {succeeded} and {error}.
 function Item.stage(call, staged, message, payload)
   local item = call.item
   item.id, item.staged = item.id or call.id, staged
@@ -75,7 +75,7 @@ local function record_to_repeat(call)
   return {
     name = call.name, task_id = call.task_id, route = call.route, priority = call.priority,
     needs = needs, per_worker = call.per_worker, tags = call.tags, late = call.late,
-    patience = item.patience, impatient = call.impatient,
+    patience = item.patience, impatient = call.impatient, unplanned = call.unplanned,
     item = {
       step = item.step, stage = item.stage, place = item.place, attempts = item.attempts,
       per_stage = item.per_stage, wait = item.wait, patience = item.patience,
@@ -93,10 +93,6 @@ local function follow(call, item, successor, message, failures)
     successor.tags = successor.tags or {}
     if successor.tags[#successor.tags] ~= run.tag then table.insert(successor.tags, run.tag) end
     Run.note_route(run, next_item.stage, successor.route)
-  end
-  -- Or `on_conflict` would find the mutex taken by the item's own last step.
-  for i = #call.needs, 1, -1 do
-    if not call.needs[i].keep then Permits.release(call, call.needs[i]) end
   end
   Call.enter(successor, message, call)
 end
@@ -117,11 +113,11 @@ local function try_again(call, item)
   follow(call, item, again, message or Call.message(call.id), (item.failures or 0) + 1)
 end
 
-local function finish(item, outcome, payload, resume)
+local function finish(item, outcome, payload)
   local run, entry = run_of(item), item.entry and take(item, 'entry')
   if not run then return end
   outcome.stage = outcome.stage or item.stage
-  Run.record(run, item.index, outcome, payload, resume or entry)
+  Run.record(run, item.index, outcome, payload, entry)
   Run.complete(run)
 end
 
@@ -149,9 +145,9 @@ function Item.on_end(call, fate, error)
   item.id = item.id or call.id
   recount(item, nil)
   pass_turn(item)
-  local message = (staged.call or staged.doomed) and take(item, 'message')
+  local message = staged.call and take(item, 'message')
   local payload = item.staged and not staged.call and take(item, 'payload')
-  local successor = staged.call and staged.call.item or staged.doomed
+  local successor = staged.call and staged.call.item
 
   if staged.succeeded then
     finish(item, {state = 'succeeded'}, payload)
@@ -162,13 +158,8 @@ function Item.on_end(call, fate, error)
   else
     local stays = successor.stage == item.stage
     if stays then remember_entry(call, item) end
-    if staged.doomed then
-      local outcome = {state = 'failed', stage = successor.stage, error = staged.error}
-      finish(item, outcome, payload, not stays and message or nil)
-    else
-      local keeps_count = successor.step == item.step or (stays and item.per_stage)
-      follow(call, item, staged.call, message, keeps_count and item.failures or nil)
-    end
+    local keeps_count = successor.step == item.step or (stays and item.per_stage)
+    follow(call, item, staged.call, message, keeps_count and item.failures or nil)
   end
   call.item = nil
 end

@@ -1,0 +1,45 @@
+"""The `tasks.py` of docs/pipelines.md, with a remote service for it."""
+
+import re
+from pathlib import Path
+
+from tests.harness import latch, make_app
+
+PAGE = Path(__file__).parents[2] / "docs" / "pipelines.md"
+DEFINITIONS, *USES = re.findall(r"```python\n(.*?)```", PAGE.read_text(), re.DOTALL)
+
+app = make_app()
+
+
+class Api:
+    """A job is done at its second look."""
+
+    poll_seconds = 0.01
+
+    def upload(self, path):
+        if path in ("absent.jsonl", "late.jsonl") and not latch(path).is_open:
+            raise FileNotFoundError(path)
+        return path
+
+    def make_available(self, path):
+        latch(path).open()
+
+    def create_job(self, file_id):
+        return file_id
+
+    def output_of(self, job_id):
+        looked = latch(f"looked-{job_id}")
+        was_looked_at = looked.is_open
+        looked.open()
+        return f"output of {job_id}" if was_looked_at else None
+
+
+api = Api()
+
+
+@app.task
+def checksum(n):
+    return n % 7
+
+
+exec(compile(DEFINITIONS, PAGE, "exec"))
