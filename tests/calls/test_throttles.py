@@ -13,7 +13,7 @@ import time
 import pytest
 
 from celery_antflow import ConfigurationError, status
-from celery_antflow.control import purge
+from celery_antflow.control import pause, purge, resume
 from tests.harness import Site, Spans, get_all, latch, stays, wait_until
 
 
@@ -21,8 +21,8 @@ from tests.harness import Site, Spans, get_all, latch, stays, wait_until
 def site():
     """Its two workers' clocks are five minutes apart."""
     with Site("throttled", antflow_lease=6) as site:
-        for skew in ("150", "-150"):
-            site.start_worker(env={"CLOCK_SKEW": skew}, wait=False)
+        for name, skew in [("ahead", "150"), ("behind", "-150")]:
+            site.start_worker(queues=["celery", name], env={"CLOCK_SKEW": skew}, wait=False)
         for worker in site.workers:
             worker.wait_ready()
         yield site
@@ -52,17 +52,17 @@ def test_throttled_calls_are_evenly_spaced_and_charged_once(site):
 
 
 def test_calls_that_fell_due_while_every_worker_was_busy_do_not_start_in_a_burst(site):
-    paced = [site.tasks.paced.delay() for _ in range(25)]
-    busy = [site.tasks.busy.delay() for _ in range(4)]
+    pause("rate:starts")
+    paced = [site.tasks.paced.delay() for _ in range(15)]
+    wait_until(lambda: all(status(result.id) for result in paced))
+    busy = [site.tasks.busy.apply_async(queue=queue) for queue in ["ahead", "behind"] * 2]
     site.wait_for_spans(4, "busy")
-    before = len(site.spans("paced"))
-    stays(lambda: len(site.spans("paced")) == before, 1.5)
+    resume("rate:starts")
+    stays(lambda: not site.spans("paced"), 1.5)
     freed = time.monotonic()
     latch().open()
     get_all(paced + busy)
-    late = site.spans("paced")[before:]
-    assert len(late) >= 5
-    assert_no_faster(late, 10, freed)
+    assert_no_faster(site.wait_for_spans(15, "paced"), 10, freed)
 
 
 def test_request_and_token_budgets_both_hold_and_an_impossible_cost_fails_at_once(site):
