@@ -45,9 +45,10 @@ def run_round(
 
         plan = plan_faults(random.Random(seed), faults, machines, Servers(store, server), lease)
         load = Load(site, random.Random(seed), lease)
-        _drive(site, load, calls, plan, patience, say)
-        _drain(site, load, patience)
-        _note_what_is_left(site, machines, lease)
+        with contextlib.closing(_Round(site, machines, load, patience)) as round_:
+            round_.drive(calls, plan, say)
+            round_.drain()
+        _note_what_is_left(site, lease)
         return check(
             journal.read(journal.path()),
             lease=lease,
@@ -67,22 +68,24 @@ def _settings(store, broker, lease):
     }
 
 
-def _drive(site, load, calls, plan, patience, say):
-    """Send the calls, with the faults spread evenly among them."""
-    saboteur = Saboteur()
-    spacing = calls / (len(plan) + 1)
-    struck, moved_at = 0, time.monotonic()
-    try:
-        while load.sent < calls and time.monotonic() - moved_at < patience:
+class _Round:
+    def __init__(self, site, machines, load, patience):
+        self._site, self._machines, self._load, self._patience = site, machines, load, patience
+        self._saboteur = Saboteur()
+
+    def drive(self, calls, plan, say):
+        """Send the calls, with the faults spread evenly among them."""
+        load, spacing = self._load, calls / (len(plan) + 1)
+        struck, moved_at = 0, time.monotonic()
+        while load.sent < calls and time.monotonic() - moved_at < self._patience:
             is_due = struck < len(plan) and load.sent >= (struck + 1) * spacing
-            if is_due and not saboteur.is_busy(plan[struck][1]):
-                saboteur.strike(*plan[struck])
+            if is_due and not self._saboteur.is_busy(plan[struck][1]):
+                self._saboteur.strike(*plan[struck])
                 struck += 1
             elif is_due or len(load.open_calls) >= BACKLOG:
-                time.sleep(0.1)
-                load.collect()
-                _restore_unacked(site)
-                moved_at = time.monotonic() if is_due else moved_at
+                self._pause()
+                if is_due or self._saboteur.is_at_work:
+                    moved_at = time.monotonic()
             else:
                 if load.sent % CALLS_FOR_EACH_RUN == 0:
                     load.submit_run()
@@ -90,35 +93,37 @@ def _drive(site, load, calls, plan, patience, say):
                 moved_at = time.monotonic()
                 if say and load.sent % 1000 == 0:
                     say(f"{load.sent:,} calls, {struck} faults")
-    finally:
-        saboteur.join()
 
+    def drain(self):
+        left, moved_at = None, time.monotonic()
+        while left != 0 and time.monotonic() - moved_at < self._patience:
+            self._pause()
+            now_left = len(self._load.open_calls) + self._load.open_runs()
+            if now_left != left or self._saboteur.is_at_work:
+                left, moved_at = now_left, time.monotonic()
 
-def _drain(site, load, patience):
-    left, moved_at = None, time.monotonic()
-    while left != 0 and time.monotonic() - moved_at < patience:
+    def close(self):
+        self._saboteur.join()
+
+    def _pause(self):
         time.sleep(0.2)
-        load.collect()
-        _restore_unacked(site)
-        if (now_left := len(load.open_calls) + load.open_runs()) != left:
-            left, moved_at = now_left, time.monotonic()
+        self._load.collect()
+        self._saboteur.revive(self._machines)
+        _restore_unacked(self._site)
 
 
 def _restore_unacked(site):
     """Workers look for a dead peer's messages on a Redis broker only every 100 seconds."""
-    if site.app.conf.broker_url.startswith("redis"):
-        with site.app.pool.acquire(block=True) as connection:
-            with contextlib.suppress(*connection.connection_errors):
-                connection.default_channel.qos.restore_visible(num=1000, interval=1)
+    if not site.app.conf.broker_url.startswith("redis"):
+        return
+    with site.app.pool.acquire(block=True) as link, contextlib.suppress(*link.connection_errors):
+        link.default_channel.qos.restore_visible(num=1000, interval=1)
 
 
-def _note_what_is_left(site, machines, lease):
+def _note_what_is_left(site, lease):
     settings = Settings.from_app(site.app)
     # The last fault may have left a dead worker's lease for the living to reap.
     time.sleep(2 * lease)
-    for machine in machines:
-        if not machine.worker.alive:
-            journal.write("trouble", what=f"{machine.worker.name} ended by itself")
     site.stop_workers()
     for key in leaked_keys(settings, leases_held=False):
         journal.write("left", key=key)

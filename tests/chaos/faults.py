@@ -6,6 +6,8 @@ import signal
 import threading
 import time
 
+import psutil
+
 from tests.chaos import journal
 from tests.harness import Proxy
 
@@ -41,9 +43,17 @@ class Machine:
 
     def kill_child(self, _):
         # Which child it is cannot be seeded in any useful way: they take calls as they come.
-        with contextlib.suppress(ProcessLookupError):
-            for pid in self.worker.child_pids()[:1]:
+        with contextlib.suppress(ProcessLookupError, psutil.NoSuchProcess):
+            for pid in self.worker.child_pids()[:2]:
                 os.kill(pid, signal.SIGKILL)
+
+    def crash(self, _):
+        """Not a fault that is planned: the worker has ended by itself, and is started again."""
+        last_error = self.worker.log.rpartition("Unrecoverable error: ")[2]
+        self._replace()
+        # Celery 5.7 can die so when a Redis broker goes away, with or without limits.
+        is_celerys = last_error.startswith("AttributeError") and "_connparams" in last_error
+        assert is_celerys, last_error[-200:]
 
     def kill_worker(self, _):
         self._replace()
@@ -135,12 +145,21 @@ class Saboteur:
     def __init__(self):
         self._threads = {}
 
+    @property
+    def is_at_work(self):
+        return any(map(self.is_busy, self._threads))
+
     def is_busy(self, target):
         return target in self._threads and self._threads[target].is_alive()
 
     def strike(self, kind, target, seconds):
         self._threads[target] = threading.Thread(target=self._run, args=(kind, target, seconds))
         self._threads[target].start()
+
+    def revive(self, machines):
+        for machine in machines:
+            if not self.is_busy(machine) and not machine.worker.alive:
+                self.strike("crash", machine, 0)
 
     def join(self):
         for thread in self._threads.values():
@@ -150,7 +169,6 @@ class Saboteur:
         worker = target.worker if isinstance(target, Machine) else None
         since = time.monotonic()
         try:
-            assert worker is None or worker.alive, "it had ended by itself"
             getattr(target, kind)(seconds)
         except Exception as error:
             journal.write("trouble", what=f"{kind} on {worker and worker.name}: {error!r:.300}")

@@ -41,6 +41,9 @@ class Load:
         random = self._random
         name = random.choices(list(_WEIGHTS), list(_WEIGHTS.values()))[0]
         key, seconds = random.randrange(12), random.choice([0, 0, 0.002, 0.01, 0.03])
+        # A fault seldom meets a short call while it runs.
+        if random.random() < 0.02:
+            seconds = 0.6
         # Only a call that outlasts a lease depends on renewal.
         if self.sent % 4000 in (0, 1):
             name, seconds = "long", 1.6 * self._lease

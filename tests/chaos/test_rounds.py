@@ -17,7 +17,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 def test_every_promise_holds_through_each_kind_of_fault(broker):
     verdict = run_round(seed=1, calls=3000, faults=len(WEIGHTS) + 3, broker=broker)
     assert not verdict.violations, str(verdict)
-    assert verdict.faults.keys() == WEIGHTS.keys()
+    assert verdict.faults.keys() >= WEIGHTS.keys()
     assert verdict.counts["calls"] == 3000
     for kind in ("mutex", "counted", "db", "gpu"):
         assert verdict.peaks[kind] == SIZES[kind], str(verdict)
