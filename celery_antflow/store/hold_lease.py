@@ -40,11 +40,17 @@ class HoldLease(Lease):
         self._used_at = time.monotonic()
         self._holds.pop(hold_id, None)
         if is_in_doubt:
-            # For a whole lease, since a request that timed out can still reach the store.
-            self._audit_until = time.monotonic() + self.settings.lease
-            self.beat_in(0)
+            self._audit()
+
+    def _audit(self) -> None:
+        # For a whole lease, since a request that timed out can still reach the store.
+        self._audit_until = time.monotonic() + self.settings.lease
+        self.beat_in(0)
 
     def _on_news(self, news: dict[str, Any]) -> None:
+        if news is inbox.MISSED:
+            # A failover may have lost a release.
+            self._audit()
         if "grant" not in news:
             for listener in list(self._holds.values()):
                 listener(None)

@@ -71,6 +71,8 @@ class Link:
         self.lease = lease
         #: True from a batch's first failure until its reply.
         self.is_failing = False
+        #: Set when the store may have failed over, until a batch carries an `audit`.
+        self.needs_audit = False
         self._on_reply = on_reply
         self._inline = Store(lease.settings, timeout=_INLINE_TIMEOUT, max_connections=1)
         self._patient = Store(lease.settings, timeout=max(lease.interval, 2), max_connections=1)
@@ -81,8 +83,13 @@ class Link:
         self._reply: Reply | None = None
 
     def start(self, on_wake: Callable[[], None]) -> None:
+        def on_news(news: dict[str, Any]) -> None:
+            if news is inbox.MISSED:
+                self.needs_audit = True
+            on_wake()
+
         self.lease.start()
-        inbox.listen(self.lease, lambda news: on_wake())
+        inbox.listen(self.lease, on_news)
 
     def has_told(self, routes: list[str]) -> bool:
         return self._told == (self.lease.id, routes)
@@ -114,7 +121,7 @@ class Link:
     def _exchange(self, store: Store, batch: Batch) -> Reply | None:
         epoch, lease_id = self.lease.pulse.epoch, self.lease.id
         arguments = {**batch.arguments, "lease": lease_id, "batch": self._number}
-        if self._told != (lease_id, batch.routes):
+        if self._told != (lease_id, batch.routes) or "audit" in arguments:
             arguments["routes"] = batch.routes
         sent_at = time.monotonic()
         encoded, *messages = store.run("exchange", arguments, *batch.messages)

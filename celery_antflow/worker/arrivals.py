@@ -11,6 +11,7 @@ from kombu.utils.functional import maybe_list
 from celery_antflow.errors import ConfigurationError
 from celery_antflow.needs import MAX_MESSAGE_BYTES, Plan
 from celery_antflow.store.records import plan_record, tag
+from celery_antflow.stores import store_for
 from celery_antflow.tasks.plans import is_limited, plan_for
 from celery_antflow.tasks.publishing import DELIVERY_HEADER
 from celery_antflow.worker import hooks
@@ -66,6 +67,8 @@ def record_call(
     if priority := _priority(request.delivery_info["priority"]):
         # The store serves the lowest number first, as Redis does. RabbitMQ serves the highest.
         record["priority"] = -priority if is_amqp else priority
+    if route.startswith("@"):
+        record["abandon"] = 2 * store_for(request.app).settings.lease * 1000
     if request.task.acks_late:
         record["late"] = True
     note_expiry(request, record)

@@ -11,6 +11,7 @@ import time
 from collections import deque
 from typing import Any
 
+from celery_antflow.permit import Permit
 from celery_antflow.settings import Settings
 from celery_antflow.store.identity import WorkerIdentity
 from celery_antflow.store.link import Batch, Link, Reply, WorkerLease
@@ -147,6 +148,9 @@ class Gate:
         if is_due or not self.link.has_told(routes) or (session and session.must_confirm):
             self._was_woken = False
             arguments = {"slots": asked, **self.outbox.take()}
+            if self.link.needs_audit:
+                self.link.needs_audit = False
+                arguments["audit"] = self._tokens()
             if arrivals:
                 arguments["enter"] = [arrival.record for arrival in arrivals]
             if confirmed := session and session.receipts.take_confirmed(4 * MOST_IN_A_BATCH):
@@ -154,6 +158,14 @@ class Gate:
             self._sent = (session, arrivals, asked)
             self.link.send(Batch(arguments, [arrival.message for arrival in arrivals], routes))
         return plain
+
+    def _permits(self) -> list[Permit]:
+        return [*self.slots.permits, *(claim.permit for claim in self._claims)]
+
+    def _tokens(self) -> dict[str, str]:
+        """Of every call that the store should believe this worker to have."""
+        leaving = {leave["id"]: leave["token"] for leave in self.outbox.leaves}
+        return leaving | {permit.call_id: f"{permit.token:016d}" for permit in self._permits()}
 
     def _share_out(self, session: Session, free: int, may_claim: bool) -> tuple[int, list[Arrival]]:
         """Prefetched calls go in order of arrival, and plain ones take turns with claims."""
@@ -182,6 +194,10 @@ class Gate:
         (session, arrivals, _), self._sent = self._sent, None
         fields = reply.fields
         self._may_have_ready, self._seats = fields["more"], fields.get("seats", 0)
+        if disowned := set(fields.get("disowned", ())):
+            for permit in self._permits():
+                permit.taken_back |= permit.call_id in disowned
+            self.slots.fence()
         if "refusal" in fields:
             self._on_refusal(fields["refusal"], session, arrivals)
             arrivals = []

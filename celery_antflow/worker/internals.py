@@ -141,6 +141,9 @@ def queue_names_by_consumer_tag(task_consumer: Any) -> dict[str, str]:
 
 
 def pool_size(consumer: Any) -> int:
+    # A cold shutdown stops the pool from a signal handler, which can interrupt the gate anywhere.
+    if not consumer.pool.active:
+        return 0
     if autoscaler := getattr(consumer.controller, "autoscaler", None):
         return int(autoscaler.max_concurrency)
     pool = consumer.pool

@@ -42,6 +42,10 @@ class Slots:
     def has_limited_code_running(self) -> bool:
         return any(each.permit and each.is_running for each in list(self._running))
 
+    @property
+    def permits(self) -> list[Permit]:
+        return [each.permit for each in list(self._running) if each.permit]
+
     def run(self, request: Any, permit: Permit | None = None) -> None:
         execution = Execution(request, self._consumer.pool, permit, self._on_end)
         self._running[execution] = None
@@ -80,8 +84,8 @@ class Slots:
         lost = [each for each in list(self._running) if each.permit and each.permit.lost]
         if lost and not self._must_fence:
             logger.error(
-                "The lease could not be renewed in time, so %d limited calls have lost their "
-                "permits. They are stopped if the pool can stop them.",
+                "%d limited calls have lost their permits: the lease could not be renewed in time, "
+                "or the store has lost data. They are stopped if the pool can stop them.",
                 len(lost),
             )
         self._must_fence = [each.fence() for each in lost].count(False) > 0

@@ -1,9 +1,10 @@
 -- One round trip of a worker's gate: all its leaves, enters and claims since the last.
 -- in:  lease, batch (a number that grows), slots (free for claims), routes (when they change),
 --      confirm (ids the broker will not deliver again), leave, bury (dead pool processes),
---      revoke (tags), enter (calls; their messages are ARGV[3] on)
--- out: JSON of {entered, claims, news, more, seats, due, refusal} or {lost}, then the messages of
---      the claims that say `attached`
+--      revoke (tags), enter (calls; their messages are ARGV[3] on),
+--      audit (after a broken connection: the token of each call that the worker has, by id)
+-- out: JSON of {entered, claims, news, more, seats, due, refusal, disowned} or {lost}, then the
+--      messages of the claims that say `attached`
 -- A batch sent again gets the same reply and changes nothing.
 --! include core
 
@@ -43,6 +44,8 @@ for _, leave in ipairs(input.leave or {}) do
   local call = Call.find(leave.id)
   if call and call.token == leave.token then Call.leave(call, leave) end
 end
+
+local disowned = input.audit and Lease.audit(lease, input.audit)
 
 for _, child in ipairs(input.bury or {}) do
   local id = command('HGET', PREFIX .. 'children', child)
@@ -90,7 +93,7 @@ for i, call in ipairs(claimed) do
 end
 local reply = {
   entered = entered, claims = claims, news = Call.take_news(lease), more = more,
-  seats = lease.seats, refusal = refusal,
+  seats = lease.seats, refusal = refusal, disowned = disowned,
 }
 reply.due = Store.finish(lease)
 local encoded = encode(reply)

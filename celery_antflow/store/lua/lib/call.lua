@@ -2,6 +2,7 @@
 --
 -- As entered: id, name, task_id, route, priority, needs, per_worker, tags, conflict,
 --   late (it is acks_late), unacked (ms for which the broker might deliver it again),
+--   abandon (ms for which a broadcast call outlasts its worker),
 --   hold (it waits in its caller's process and has no message), urgent, item (a pipeline's).
 
 local CALLS, MESSAGES, TAGS = PREFIX .. 'calls', PREFIX .. 'messages', PREFIX .. 'tags'

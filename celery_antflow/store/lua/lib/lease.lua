@@ -124,6 +124,23 @@ function Lease.set_routes(lease, routes)
   if #dropped > 0 then Call.announce_endings() end
 end
 
+-- A failover can lose the last writes: a leave, whose permits would then stay taken for as long as
+-- the worker lives, or a claim. Returns the ids of the calls that are not the worker's after all.
+function Lease.audit(lease, tokens)
+  for _, id in ipairs(Lease.call_ids(lease)) do
+    local call = Call.find(id)
+    if call and call.lease == lease.id and not call.seat and tokens[id] ~= call.token then
+      Call.orphan(call)
+    end
+  end
+  local disowned = {}
+  for id, token in pairs(tokens) do
+    local call = Call.find(id)
+    if not call or call.lease ~= lease.id or call.token ~= token then table.insert(disowned, id) end
+  end
+  return disowned
+end
+
 function Lease.reap(id)
   while true do
     local call_id = command('SRANDMEMBER', lease_key(id) .. ':calls')

@@ -11,6 +11,7 @@ local function set_stalled(call, need, is_stalled)
 end
 
 function Stall.mark(call)
+  if call.abandon then Timer.set(call, 'abandon', call.abandon) end
   for _, need in ipairs(call.needs) do
     if need.held == 'granted' and not need.stalled then set_stalled(call, need, true) end
   end
@@ -20,6 +21,12 @@ function Stall.unmark(call)
   for _, need in ipairs(call.needs) do
     if need.stalled then set_stalled(call, need, false) end
   end
+end
+
+-- A broadcast is for one worker, which may never come back. Its id is that of the other workers'
+-- copies too, so it has no fate of its own to report.
+function Stall.abandon(call)
+  if call.state == 'ready' and not Lease.is_staffed(call.route) then Call.remove(call) end
 end
 
 -- In place of a route, for a waiter that needs no worker.

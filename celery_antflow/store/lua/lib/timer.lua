@@ -63,6 +63,7 @@ local function run(chore, argument)
   local call = Call.find(argument)
   Timer.cancel(call, chore)
   if chore == 'wake' then Call.wake(call)
+  elseif chore == 'abandon' then Stall.abandon(call)
   elseif chore == 'give_up' then Call.drop(call, call.impatient)
   else
     call.passed = nil
