@@ -41,6 +41,8 @@ def wrap_celery() -> None:
 def _wrap_bind(original: Any) -> Any:
     @functools.wraps(original)
     def bind(cls: Any, app: Any) -> Any:
+        # Before too: another thread can call the task as soon as it is bound.
+        adopt(cls)
         result = original(cls, app)
         adopt(cls)
         return result

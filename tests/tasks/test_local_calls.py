@@ -252,6 +252,7 @@ def test_direct_calls_from_many_threads_keep_to_the_limit(app, elsewhere):
         time.sleep(0.01)
         inside.remove(n)
 
+    app.finalize()  # Celery's lazy binding is not thread-safe.
     for future in [elsewhere(work, n) for n in range(12)]:
         future.result(30)
     assert max(peaks) == 3
