@@ -1,0 +1,160 @@
+"""RabbitMQ as the broker, with the store in Redis."""
+
+import uuid
+
+import pytest
+from celery import chain, chord
+
+from celery_antflow import Semaphore
+from tests.harness import Proxy, RabbitMQ, get_all, latch, stays, wait_until
+from tests.harness.lines import hold, line_up, parked
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(300)]
+
+
+@pytest.fixture(scope="module")
+def rabbitmq():
+    with RabbitMQ() as rabbitmq:
+        yield rabbitmq
+
+
+@pytest.fixture
+def open_site(make_site, rabbitmq):
+    """Each site has a default queue of its own, since the node outlives it."""
+    return lambda name="faults", **settings: make_site(
+        name,
+        broker_url=rabbitmq.url,
+        broker_transport_options={"confirm_publish": True},
+        task_default_queue=uuid.uuid4().hex,
+        **settings,
+    )
+
+
+@pytest.mark.parametrize("pool", ["prefork", "threads", "gevent"])
+def test_a_limit_is_reached_and_never_passed(open_site, pool):
+    site = open_site()
+    site.start_workers(2, pool=pool)
+    results = [site.tasks.pair.delay(n, "go") for n in range(40)]
+    site.wait_for_spans(2, "work")
+    assert site.tasks.plain.delay(1).get(timeout=30) == 1
+    latch().open()
+    assert get_all(results) == list(range(40))
+    assert len(site.spans("work")) == 40 and site.spans("work").peak() == 2
+    site.assert_no_leaks()
+
+
+def test_limits_for_one_call_travel_in_amqp_headers(open_site):
+    site = open_site()
+    site.start_worker(concurrency=3)
+    plain, db = site.tasks.plain, Semaphore("db", 1)
+    holder = plain.apply_async((0, "go"), mutex="ü", semaphore=db)
+    site.wait_for_spans(1, "plain")
+    waiters = [
+        parked(site.app.send_task(plain.name, (1,), mutex="ü")),
+        parked(plain.s(2).set(semaphore=db).delay()),
+    ]
+    latch().open()
+    assert get_all([holder, *waiters]) == [0, 1, 2]
+    assert site.spans("plain").peak() == 1
+
+
+def test_a_higher_number_goes_first(open_site):
+    site = open_site(task_queue_max_priority=10)
+    site.start_worker()
+    results = [hold(site)]
+    for n, priority in enumerate([None, 1, 9, 5, 9], 1):
+        results.append(parked(site.tasks.early.apply_async((n,), priority=priority)))
+    latch().open()
+    get_all(results)
+    assert site.spans("work").order("n") == [0, 3, 5, 4, 2, 1]
+
+
+def test_a_chord_inside_a_chain(open_site):
+    site = open_site()
+    site.start_workers(2)
+    tasks = site.tasks
+    header = [tasks.pair.si(n, 0.1) for n in range(12)]
+    result = chain(tasks.early.si(99), chord(header, tasks.collect.s()), tasks.echo.s()).delay()
+    assert result.get(timeout=60) == repr(list(range(12)))
+    assert site.spans("work").peak() == 2 and len(site.spans("collect")) == 1
+    site.assert_no_leaks()
+
+
+def test_results_go_back_over_rpc(open_site, redis_server):
+    site = open_site(result_backend="rpc://", antflow_store_url=redis_server.url)
+    site.start_worker()
+    results = [hold(site), *line_up(site.tasks.early, [1, 2])]
+    latch().open()
+    assert get_all(results) == [0, 1, 2]
+
+
+def test_a_pipeline(open_site):
+    site = open_site()
+    site.start_workers(2)
+    results = site.tasks.pipeline.run(range(10))
+    assert [result.value for result in results] == [2 * (n + 100) for n in range(10)]
+    assert site.spans("first").peak() == 1 and site.spans("second").peak() == 2
+    site.assert_no_leaks()
+
+
+def test_a_parked_call_goes_to_a_worker_of_the_queue_that_its_topic_matched(open_site):
+    site = open_site("topics")
+    eu, us = (site.start_worker(queues=queue) for queue in ("eu", "us"))
+    keys = ["order.eu.new", "order.us.new", "order.eu.paid.late", "order.us.paid"]
+
+    def send(n):
+        return site.tasks.ship.apply_async((n,), exchange="orders", routing_key=keys[n])
+
+    results = [send(0)]
+    site.wait_for_spans(1, "ship")
+    results += [parked(send(n)) for n in (1, 2, 3)]
+    latch().open()
+    assert get_all(results) == keys
+    assert site.spans("ship").order("worker") == [eu.name, us.name, eu.name, us.name]
+    assert site.spans("ship").peak() == 1
+    site.assert_no_leaks()
+
+
+def test_quorum_queues_with_a_line_longer_than_the_prefetch(open_site):
+    site = open_site(task_default_queue_type="quorum", task_default_exchange_type="topic")
+    site.start_worker()
+    results = [hold(site, site.tasks.late), *line_up(site.tasks.late, range(1, 20))]
+    assert site.tasks.plain.delay(1).get(timeout=30) == 1
+    results.append(parked(site.tasks.late.apply_async((20,), countdown=1)))
+    latch().open()
+    assert get_all(results) == list(range(21))
+    assert site.spans("work").order("n") == list(range(21))
+    site.assert_no_leaks()
+
+
+def test_a_call_prefetched_by_a_worker_that_dies_is_not_lost(open_site, closing, redis_server):
+    link = closing(Proxy(redis_server))
+    site = open_site(antflow_store_url=redis_server.url, antflow_lease=3)
+    doomed = site.start_worker(settings={"antflow_store_url": link.url})
+    holder = hold(site, site.tasks.late)
+    link.drop_replies(1000, b'"enter"')
+    stored_but_unacked = parked(site.tasks.early.delay(1))
+    link.cut()
+    not_stored = site.tasks.early.delay(2)
+    doomed.kill()
+    latch().open()
+    site.start_worker()
+    assert get_all([holder, stored_but_unacked, not_stored]) == [0, 1, 2]
+    assert site.spans("work").finished().order("n") == [0, 1, 2]
+    site.assert_no_leaks()
+
+
+def test_a_holder_and_its_line_outlive_a_restart_of_the_broker(open_site, rabbitmq):
+    site = open_site(antflow_lease=4)
+    workers = site.start_workers(2)
+    results = [hold(site, site.tasks.late), *line_up(site.tasks.late, [1, 2])]
+    rabbitmq.stop()
+    stays(lambda: len(site.spans("work")) == 1, 4)
+    rabbitmq.start()
+    wait_until(lambda: all(worker.log.count("Connected to amqp") == 2 for worker in workers), 90)
+    results += line_up(site.tasks.late, [3])
+    latch().open()
+    assert get_all(results) == [0, 1, 2, 3]
+    assert site.spans("work").order("n") == [0, 1, 2, 3]
+    assert not any(site.spans("work").order("lost"))
+    site.assert_no_leaks()
