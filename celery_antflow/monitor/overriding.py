@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from celery import Celery
+from celery.utils.text import match_case
 
 
 def override_setting(app: Celery, name: str, value: object) -> None:
     # Under a namespace such as Django's CELERY, the prefixed name is looked up first.
-    prefix = app.conf.prefix
-    app.conf[
-        f"{prefix}{name}".upper() if prefix and prefix.isupper() else f"{prefix or ''}{name}"
-    ] = value
+    prefix = f"{app.namespace.rstrip('_')}_" if app.namespace else ""
+    app.conf[match_case(prefix + name, prefix)] = value

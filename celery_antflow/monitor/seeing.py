@@ -91,7 +91,7 @@ class _Pager:
             yield from self._pick(_oldest_first(overview.calls(overview.owned_ids())))
         if self._state in (None, "pending"):
             for limit in itertools.takewhile(lambda it: it.get("waiting"), overview.limits()):
-                yield from self._line(limit["id"])
+                yield from self._line(limit["id"], limit.get("in_line", 0))
             yield from self._pick(_oldest_first(overview.calls_without_a_worker()))
         if self._state in (None, "snoozed"):
             yield from self._pick(_oldest_first(overview.calls(overview.snoozed_ids())))
@@ -101,12 +101,12 @@ class _Pager:
         yield from self._pick(_oldest_first(overview.calls(overview.holder_ids(limit_id))))
         if self._state in (None, "pending"):
             yield from self._pick(overview.calls(overview.line_ids(limit_id, urgent=True)))
-            yield from self._line(limit_id)
+            yield from self._line(limit_id, overview.line_length(limit_id))
 
-    def _line(self, limit_id: str) -> Iterator[CallStatus]:
-        leap = self._to_skip and min(self._to_skip, self._overview.line_length(limit_id))
+    def _line(self, limit_id: str, length: int) -> Iterator[CallStatus]:
+        leap = min(self._to_skip, length)
         self._to_skip -= leap
-        if not self._to_skip:
+        if leap < length:
             yield from self._pick(self._overview.calls(self._overview.line_ids(limit_id, leap)))
 
     def _pick(self, calls: Iterator[Record]) -> Iterator[CallStatus]:

@@ -48,12 +48,13 @@ class Overview:
         timers = self._scan("ZSCAN", "timers", "MATCH", "wake:*")
         return (timer.removeprefix("wake:") for timer in timers)
 
-    def line_length(self, limit_id: str, *, urgent: bool = False) -> int:
-        return int(self._command("ZCARD", _line(limit_id, urgent)))
+    def line_length(self, limit_id: str) -> int:
+        return int(self._command("ZCARD", f"line:{limit_id}"))
 
     def line_ids(self, limit_id: str, offset: int = 0, *, urgent: bool = False) -> Iterator[str]:
         """Yield a limit's waiters in the order of their turns. `urgent`: those in a process."""
-        return (member[_RANK_WIDTH:] for member in self._range(_line(limit_id, urgent), offset))
+        members = self._range(f"{'urgent' if urgent else 'line'}:{limit_id}", offset)
+        return (member[_RANK_WIDTH:] for member in members)
 
     def calls_without_a_worker(self) -> Iterator[Record]:
         """Yield the calls that are ready to start, or to be reported as dropped."""
@@ -116,10 +117,6 @@ class Overview:
             yield from ((entry[0] if name == "ZSCAN" else entry).decode() for entry in found)
             if cursor == 0:
                 return
-
-
-def _line(limit_id: str, urgent: bool) -> str:
-    return f"{'urgent' if urgent else 'line'}:{limit_id}"
 
 
 def _dated(reply: Record, field: str) -> list[Record]:

@@ -1,11 +1,9 @@
 """Tasks to watch and steer."""
 
-from celery_antflow import Pipeline, Semaphore, Snooze, Stage, limited_task, mutex, task_blocked
+from celery_antflow import Pipeline, Snooze, Stage, limited_task, mutex, task_blocked
 from tests.harness import latch, make_app, mark, span
 
 app = make_app()
-
-tenant = Semaphore("tenant", 2, key="{who}")
 
 
 @task_blocked.connect
@@ -40,10 +38,12 @@ def poll(self):
     return "polled"
 
 
-@limited_task(app=app, name="shop.report", semaphore=tenant)
-def report(who):
-    with span("report", who=who):
-        latch().wait()
+@limited_task(app=app, name="shop.flaky", bind=True, mutex="deploy-prod")
+def flaky(self):
+    if not self.request.retries:
+        latch("retry").wait()
+        raise self.retry(countdown=0.5)
+    return "at last"
 
 
 @app.task(name="shop.plain")

@@ -31,7 +31,7 @@ class Flower:
 
         def shown():
             task = self.json("/api/tasks").get(result.id, {})
-            assert {name: task.get(name) for name in fields} == fields
+            assert {name: task.get(name) for name in fields} == fields, task
             return task
 
         return wait_until(shown, interval=0.05)

@@ -37,11 +37,11 @@ def holder(site):
     result.get(timeout=30)
 
 
-def prefetched(flower):
-    counts = re.findall(
-        r"^flower_worker_prefetched_tasks{.*} (.+)", flower.text("/metrics"), re.MULTILINE
-    )
-    return set(map(float, counts))
+def wait_for_none_prefetched(flower):
+    def gauges():
+        return re.findall(r"^flower_worker_prefetched_tasks.*", flower.text("/metrics"), re.M)
+
+    wait_until(lambda: {line.split()[-1] for line in gauges()} == {"0.0"}, message=gauges)
 
 
 @pytest.mark.usefixtures("holder")
@@ -79,7 +79,7 @@ def test_revoke_works_on_a_waiter(site, flower):
 def test_calls_that_never_run_show_their_true_end(site, flower):
     flower.wait_for(site.tasks.hurry.delay(), state="FAILURE", result=None, name="shop.hurry")
     flower.wait_for(site.tasks.nightly.delay(), state="REVOKED", result=None, name="shop.nightly")
-    wait_until(lambda: prefetched(flower) == {0})
+    wait_for_none_prefetched(flower)
 
 
 @pytest.mark.usefixtures("holder")
@@ -101,15 +101,26 @@ def test_the_reason_follows_a_call_that_an_operator_moves_on(site, flower):
     flower.wait_for(result, state="SUCCESS")
 
 
+def test_a_retry_that_waits_ends_with_its_own_result(site, flower):
+    result = site.tasks.flaky.delay()
+    flower.wait_for(result, state="STARTED")
+    other = site.tasks.deploy.delay("2", wait="other")
+    flower.wait_for(other, **WAITING)
+    latch("retry").open()
+    flower.wait_for(result, **WAITING)
+    latch("other").open()
+    flower.wait_for(result, state="SUCCESS", result="'at last'", retries=1)
+
+
 def test_snoozing_is_no_retry(site, flower):
     flower.wait_for(site.tasks.poll.delay(), state="SUCCESS", result="'polled'", retried=None)
-    wait_until(lambda: prefetched(flower) == {0})
+    wait_for_none_prefetched(flower)
 
 
 def test_quick_hand_overs_between_workers_leave_true_results_and_gauges(site, flower):
     results = [site.tasks.deploy.delay(str(n)) for n in range(100)]
     get_all(results)
-    wait_until(lambda: prefetched(flower) == {0})
+    wait_for_none_prefetched(flower)
     flower.wait_for(results[-1], state="SUCCESS")
     for n in (0, 50, 99):
         flower.wait_for(results[n], state="SUCCESS", result=f"'deployed {n}'")

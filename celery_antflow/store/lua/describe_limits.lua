@@ -19,18 +19,21 @@ local function waiting_since(limit)
 end
 
 local function describe(id)
-  local limit, own = Limit.find(id), override_for(id)
+  local limit = Limit.find(id)
   if not limit then
+    local own = override_for(id)
     if not next(own) then return nil end
     return {id = id, size = own.size, override = own.size, expires = own.expires, paused = own.paused}
   end
   local rule = Limit.rule(limit)
-  local override = own.size and own or override_for(limit.family or id)
+  local override = rule.overridden and override_for(id) or {}
+  if rule.overridden and not override.size then override = override_for(limit.family) end
   return {
     id = id, family = limit.family, size = rule.size, declared = limit.size, per = limit.per,
     paused = rule.paused, override = override.size, expires = override.expires,
     used = limit.per and (limit.level or 0) or limit.used, holders = limit.holders,
-    waiting = (limit.waiting or 0) + (limit.urgent or 0), since = waiting_since(limit),
+    waiting = (limit.waiting or 0) + (limit.urgent or 0), in_line = limit.waiting,
+    since = waiting_since(limit),
     resume_at = (limit.resume_at or 0) > now and limit.resume_at or nil,
     in_use = (limit.holders or limit.waiting or limit.urgent) and true,
   }
