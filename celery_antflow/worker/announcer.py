@@ -9,6 +9,7 @@ Flower sorts its list by `received`, so a `task-pending` brings that field along
 from __future__ import annotations
 
 import logging
+import threading
 import time
 from collections.abc import Mapping
 from typing import Any
@@ -38,8 +39,10 @@ class Announcer:
         self._dispatcher = consumer.event_dispatcher
         self._send = self._dispatcher.send if self._dispatcher else None
         self._arriving: str | None = None
+        self._lock = threading.RLock()
         if self._dispatcher:
-            self._dispatcher.send = self._send_as_pending
+            self._flush = self._dispatcher.flush
+            self._dispatcher.send, self._dispatcher.flush = self._send_as_pending, self._flush_alone
             # Each task's strategy keeps the `send` that it was built with.
             consumer.update_strategies()
             task_received.connect(self._note_arrival, sender=consumer)
@@ -48,7 +51,7 @@ class Announcer:
     def close(self) -> None:
         if self._dispatcher:
             task_received.disconnect(self._note_arrival, sender=self._consumer)
-            self._dispatcher.send = self._send
+            self._dispatcher.send, self._dispatcher.flush = self._send, self._flush
 
     def waiting(self, news: Mapping[str, Any]) -> None:
         """Announce one entry of the `news` that `exchange.lua` returns."""
@@ -112,4 +115,11 @@ class Announcer:
         if event_type == "task-received" and fields.get("uuid") == self._arriving:
             event_type, fields["received"] = "task-pending", time.time()
         assert self._send
-        return self._send(event_type, *args, **fields)
+        with self._lock:
+            return self._send(event_type, *args, **fields)
+
+    def _flush_alone(self, *args: Any, **options: Any) -> None:
+        # Before 5.7, Celery loses an event that a pool thread adds during a flush, such as the
+        # `task-started` that follows our `task-received`.
+        with self._lock:
+            self._flush(*args, **options)

@@ -14,7 +14,6 @@ WAITING = {"state": "PENDING", "result": "Waiting for mutex deploy-prod"}
 @pytest.fixture(scope="module")
 def site():
     with Site("monitored") as site:
-        # Prefork buffers its events and the threads pool does not.
         site.start_worker("-E", "--max-concurrent-executions=7", wait=False)
         site.start_worker("-E", pool="threads")
         site.workers[0].wait_ready()
