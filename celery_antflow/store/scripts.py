@@ -1,4 +1,9 @@
-"""Reads the Lua files, and puts in place of `--! include name` the file `lua/lib/name.lua`."""
+"""Reads the Lua files, and puts `lua/lib/name.lua` in place of `--! include name`.
+
+Redis runs all of a script's definitions at every call, which can cost as much as its work. So each
+library gets a function of its own, where Lua makes closures far more quickly, and one that comes
+by `--! defer name` runs only when its table, `Name`, is first used.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +13,9 @@ import re
 from importlib.resources import files
 from typing import NamedTuple
 
-_INCLUDE = re.compile(r"^--! include (\w+)$", re.MULTILINE)
+_DIRECTIVE = re.compile(r"^--! (include|defer) (\w+)$", re.MULTILINE)
+# Only the locals of these libraries are seen by the code that follows them.
+_SHARED = ("prelude", "core")
 
 
 class Script(NamedTuple):
@@ -18,14 +25,18 @@ class Script(NamedTuple):
 
 @functools.cache
 def load(name: str) -> Script:
-    included: set[str] = set()
-
-    def expand(path: str) -> str:
-        if path in included:
-            return ""
-        included.add(path)
-        text = (files(__package__) / "lua" / f"{path}.lua").read_text(encoding="utf-8")
-        return _INCLUDE.sub(lambda match: expand(f"lib/{match[1]}"), text)
-
-    source = expand(name).encode()
+    source = _read(name).encode()
     return Script(source, hashlib.sha1(source, usedforsecurity=False).hexdigest())
+
+
+def _read(path: str) -> str:
+    text = (files(__package__) / "lua" / f"{path}.lua").read_text(encoding="utf-8")
+    return _DIRECTIVE.sub(_expand, text)
+
+
+def _expand(directive: re.Match[str]) -> str:
+    how, name = directive.groups()
+    text = _read(f"lib/{name}")
+    if how == "defer":
+        return f"defer({name.title()}, function() {text} end)"
+    return text if name in _SHARED else f"do (function() {text} end)() end"

@@ -4,10 +4,10 @@
 --! include core
 
 local found = {}
-local ids = command('ZREVRANGE', ACTIVE_RUNS, input.offset, input.offset + input.count - 1)
-local skipped = math.max(0, input.offset - command('ZCARD', ACTIVE_RUNS))
+local ids = command('ZREVRANGE', Run.ACTIVE, input.offset, input.offset + input.count - 1)
+local skipped = math.max(0, input.offset - command('ZCARD', Run.ACTIVE))
 if #ids < input.count then
-  local idle = command('ZREVRANGEBYSCORE', IDLE_RUNS, '+inf', now, 'LIMIT', skipped, input.count - #ids)
+  local idle = command('ZREVRANGEBYSCORE', Run.IDLE, '+inf', now, 'LIMIT', skipped, input.count - #ids)
   for _, id in ipairs(idle) do ids[#ids + 1] = id end
 end
 for _, id in ipairs(ids) do

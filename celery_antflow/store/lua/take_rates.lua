@@ -2,6 +2,9 @@
 -- side of fewer calls.
 -- in:  needs, look (take nothing)
 -- out: a fencing token, or nil where the caller must join the line
+--! include prelude
+
+local Limit = {}
 --! include limit
 
 for _, need in ipairs(input.needs) do

@@ -154,8 +154,10 @@ function Call.detach(call)
   if call.line then Line.leave(call) end
   if call.state == 'ready' then Ready.remove(call) end
   if call.state == 'ending' then command('ZREM', PREFIX .. 'endings', call.id) end
-  Urgent.leave(call)
-  Urgent.unseat(call)
+  if call.seat then
+    Urgent.leave(call)
+    Urgent.unseat(call)
+  end
   Ready.unbind(call)
   Lease.disown(call)
   Call.touch(call)

@@ -1,13 +1,24 @@
 -- The whole state machine. A script changes records in memory, then calls `Store.finish`.
+--! include prelude
+
+local Store, Limit, Permits, Line, Urgent, Ready, Stall = {}, {}, {}, {}, {}, {}, {}
+local Call, Lease, Timer, Stats, Item, Run = {}, {}, {}, {}, {}, {}
+
+local function defer(module, define)
+  setmetatable(module, {__index = function(_, name)
+    setmetatable(module, nil)
+    define()
+    return module[name]
+  end})
+end
+
+-- A deferred module that has not been used has nothing left to do.
+local function was_used(module) return next(module) ~= nil end
+
 --! include limit
-
-local Store, Permits, Line, Urgent, Ready, Stall = {}, {}, {}, {}, {}, {}
-local Call, Lease, Timer, Stats, Item = {}, {}, {}, {}, {}
-
 --! include store
 --! include permits
 --! include line
---! include urgent
 --! include ready
 --! include stall
 --! include call
@@ -16,4 +27,6 @@ local Call, Lease, Timer, Stats, Item = {}, {}, {}, {}, {}
 --! include lease
 --! include timer
 --! include stats
---! include item
+--! defer urgent
+--! defer item
+--! defer run

@@ -4,7 +4,6 @@
 --   per_stage (they repeat the whole stage), wait (ms between them), patience (of each).
 -- Passed from call to call: id, run, index, begun, failures, entry (the stage's first record).
 -- `staged` is what the pool process said should follow. It takes effect when the call leaves.
---! include run
 
 local ITEMS = PREFIX .. 'items'
 
@@ -173,5 +172,3 @@ function Item.on_timer(argument)
   if not run then return end
   if chore == 'sweep' then Run.sweep(run, after) else Run.feed_soon(run) end
 end
-
-Item.feed_all, Item.save_all = Run.feed_all, Run.save_all

@@ -5,9 +5,7 @@
 -- borrowed  units of blocks that jumped the line
 -- A rate (it has `per`) is a leaky bucket at `level`. Its `used` units are passes: leave to go
 -- on to the next limit, charged only when the call starts.
---! include prelude
 
-local Limit = {}
 local limits, rules, changed_limits = {}, {}, {}
 local has_overrides
 

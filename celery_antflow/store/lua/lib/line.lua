@@ -130,5 +130,5 @@ function Line.settle_all()
     is_unsettled[limit.id] = nil
     if limit.urgent then Urgent.unsettle(limit) end
   end
-  if Item.feed_all() then return Line.settle_all() end
+  if was_used(Run) and Run.feed_all() then return Line.settle_all() end
 end

@@ -128,9 +128,8 @@ function Permits.obstacle(call)
   for i, need in ipairs(call.needs) do
     if need.held ~= 'active' and need.held ~= 'spent' then
       local limit = Limit.of(need)
-      if Limit.delay(limit, limit.active, need.cost) > 0 or Urgent.is_ahead_of(limit, call) then
-        return need, i
-      end
+      if Limit.delay(limit, limit.active, need.cost) > 0 then return need, i end
+      if limit.urgent and Urgent.is_ahead_of(limit, call) then return need, i end
     end
   end
 end

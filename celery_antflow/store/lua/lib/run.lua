@@ -8,9 +8,8 @@
 -- retrying     until when a client may be putting back more failed items
 -- stopped      'all' once it is cancelled, 'unbegun' if items that have begun may finish
 
-local Run = {}
 local RUN_PARTS = {'run', 'run-items', 'run-backlog', 'run-ended', 'run-failed', 'run-news'}
-local ACTIVE_RUNS, IDLE_RUNS = PREFIX .. 'runs', PREFIX .. 'idle-runs'
+Run.ACTIVE, Run.IDLE = PREFIX .. 'runs', PREFIX .. 'idle-runs'
 local UNSEALED_LIFE = 86400000
 local runs, changed_runs, hungry_runs = {}, {}, {}
 
@@ -37,8 +36,8 @@ end
 
 function Run.discard(run)
   for _, part in ipairs(RUN_PARTS) do command('UNLINK', Run.key(run, part)) end
-  command('ZREM', ACTIVE_RUNS, run.id)
-  command('ZREM', IDLE_RUNS, run.id)
+  command('ZREM', Run.ACTIVE, run.id)
+  command('ZREM', Run.IDLE, run.id)
   runs[run.id], changed_runs[run.id] = false, nil
 end
 
@@ -210,14 +209,14 @@ local function life_of(run)
 end
 
 local function list_as_idle(run, life)
-  command('ZREM', ACTIVE_RUNS, run.id)
-  for _, id in ipairs(command('ZRANGEBYSCORE', IDLE_RUNS, 0, now, 'LIMIT', 0, 8)) do
-    command('ZREM', IDLE_RUNS, id)
+  command('ZREM', Run.ACTIVE, run.id)
+  for _, id in ipairs(command('ZRANGEBYSCORE', Run.IDLE, 0, now, 'LIMIT', 0, 8)) do
+    command('ZREM', Run.IDLE, id)
   end
-  command('ZADD', IDLE_RUNS, life and math.ceil(now + life) or '+inf', run.id)
-  local last = command('ZRANGE', IDLE_RUNS, -1, -1, 'WITHSCORES')[2]
-  if last == 'inf' or last == NEVER then return command('PERSIST', IDLE_RUNS) end
-  command('PEXPIRE', IDLE_RUNS, math.ceil(tonumber(last) - now))
+  command('ZADD', Run.IDLE, life and math.ceil(now + life) or '+inf', run.id)
+  local last = command('ZRANGE', Run.IDLE, -1, -1, 'WITHSCORES')[2]
+  if last == 'inf' or last == NEVER then return command('PERSIST', Run.IDLE) end
+  command('PEXPIRE', Run.IDLE, math.ceil(tonumber(last) - now))
 end
 
 local function save(run)
@@ -233,8 +232,8 @@ local function save(run)
     else command('PERSIST', Run.key(run, part)) end
   end
   if not run.active then return list_as_idle(run, life) end
-  command('ZREM', IDLE_RUNS, run.id)
-  command('ZADD', ACTIVE_RUNS, run.started, run.id)
+  command('ZREM', Run.IDLE, run.id)
+  command('ZADD', Run.ACTIVE, run.started, run.id)
 end
 
 function Run.save_all()

@@ -14,7 +14,7 @@ Store.next_number = next_number
 
 -- Redis's complaint, if it is out of memory. Must come before any write.
 function Store.refusal()
-  local reply = redis.pcall('SET', META, encode(meta), 'KEEPTTL')
+  local reply = redis.pcall('SET', META, stored_meta or encode(meta), 'KEEPTTL')
   return type(reply) == 'table' and reply.err or nil
 end
 
@@ -23,7 +23,7 @@ end
 function Store.write_even_if_full() command('DEL', PREFIX .. 'nothing') end
 
 function Store.settle()
-  repeat Line.settle_all() until not Urgent.serve_all()
+  repeat Line.settle_all() until not (was_used(Urgent) and Urgent.serve_all())
 end
 
 -- `lease` is the caller's, if it has one. Returns in how many ms it should run the timers.
@@ -32,7 +32,7 @@ function Store.finish(lease)
   Ready.wake_listeners()
   Call.leave_news()
   Call.save_all()
-  Item.save_all()
+  if was_used(Run) then Run.save_all() end
   Limit.save_all()
   local due = Timer.appoint(lease)
   Lease.save_all()

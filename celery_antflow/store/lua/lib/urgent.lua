@@ -10,9 +10,7 @@ local function head_of(limit)
   return Line.call_of(command('ZRANGE', PREFIX .. 'urgent:' .. limit.id, 0, 0)[1])
 end
 
-function Urgent.is_ahead_of(limit, call)
-  return limit.urgent and Line.comes_before(head_of(limit), call)
-end
+function Urgent.is_ahead_of(limit, call) return Line.comes_before(head_of(limit), call) end
 
 local function set_queued(call, need, is_queued)
   if (need.queued or false) == is_queued then return end
