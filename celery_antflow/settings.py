@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from celery_antflow.errors import ConfigurationError
@@ -91,6 +91,12 @@ class Settings:
     def safe_url(self) -> str:
         """The store URL without its passwords, for messages."""
         return ";".join(map(_hide_passwords, self.server_urls))
+
+    def without_timeouts(self) -> Settings:
+        """For a connection whose time-out is part of the way that it works."""
+        timeouts = ("socket_timeout", "socket_connect_timeout")
+        options = {name: v for name, v in self.store_options.items() if name not in timeouts}
+        return replace(self, store_options=options)
 
     def __repr__(self) -> str:
         return (

@@ -22,7 +22,7 @@ def listen(lease: Lease, on_news: Callable[[dict[str, Any]], None]) -> None:
 
 
 def _run(lease: Lease, on_news: Callable[[dict[str, Any]], None]) -> None:
-    store = Store(lease.settings, timeout=lease.interval + 2, max_connections=1)
+    store = Store(lease.settings.without_timeouts(), timeout=lease.interval + 2, max_connections=1)
     lease_id, has_gap = lease.id, False
     with store.client:
         while not lease.is_closed:

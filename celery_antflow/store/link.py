@@ -74,8 +74,12 @@ class Link:
         #: Set when the store may have failed over, until a batch carries an `audit`.
         self.needs_audit = False
         self._on_reply = on_reply
-        self._inline = Store(lease.settings, timeout=_INLINE_TIMEOUT, max_connections=1)
-        self._patient = Store(lease.settings, timeout=max(lease.interval, 2), max_connections=1)
+        self._inline = Store(
+            lease.settings.without_timeouts(), timeout=_INLINE_TIMEOUT, max_connections=1
+        )
+        # A batch keeps pool slots aside until it fails, so its first try ignores longer time-outs.
+        self._prompt = Store(lease.settings.without_timeouts(), timeout=2, max_connections=1)
+        self._patient = Store(lease.settings, timeout=2, max_connections=1)
         self._is_quick = False
         self._has_checked_server = False
         self._number = 0
@@ -137,11 +141,12 @@ class Link:
         outage = Outage("This worker starts only plain tasks until it is back.", 1)
         reply = None
         while not reply and not self.lease.is_closed:
+            store = self._patient if self.is_failing else self._prompt
             try:
-                self._check_server()
+                self._check_server(store)
                 if not self.lease.is_good:
-                    self.lease.renew(self._patient)
-                reply = self._exchange(self._patient, batch)
+                    self.lease.renew(store)
+                reply = self._exchange(store, batch)
             except StoreUnavailable as error:
                 if not self.is_failing:
                     self.is_failing = True
@@ -151,10 +156,10 @@ class Link:
         self.is_failing, self._reply = False, reply
         self._on_reply()
 
-    def _check_server(self) -> None:
-        if self._has_checked_server or self._patient.is_in_memory:
+    def _check_server(self, store: Store) -> None:
+        if self._has_checked_server or store.is_in_memory:
             return
-        with self._patient.explaining():
-            if warning := eviction_warning(self._patient.client):
+        with store.explaining():
+            if warning := eviction_warning(store.client):
                 logger.warning("%s", warning)
         self._has_checked_server = True

@@ -16,7 +16,6 @@ from celery.exceptions import (
     TimeLimitExceeded,
     WorkerLostError,
 )
-from celery.worker import state
 from kombu.utils.encoding import safe_str
 
 from celery_antflow.calls.snooze import Snooze
@@ -174,11 +173,8 @@ class Execution:
         self._is_rejected_for_requeue = requeue
 
     def _was_stopped_by_worker(self) -> bool:
-        is_cold_shutdown = (
-            state.should_terminate is not None and state.should_terminate is not False
-        )
         return bool(self.permit) and (
-            self._is_fenced or is_cold_shutdown or internals.was_cancelled(self.request)
+            self._is_fenced or internals.is_cold_shutdown() or internals.was_cancelled(self.request)
         )
 
     def _end_job(self) -> None:

@@ -42,6 +42,7 @@ class Gate:
         self._consumer = consumer
         self._claims: deque[Claim] = deque()
         self._sent: tuple[Session | None, list[Arrival], int] | None = None
+        self._is_leave_sent = False
         self._may_have_ready = False
         self._was_woken = False
         self._is_turn_of_claims = False
@@ -57,6 +58,10 @@ class Gate:
             or self._claims
             or self.slots.needs_another_look
         )
+
+    @property
+    def has_untold_leaves(self) -> bool:
+        return bool(self.outbox.leaves or (self._sent and self._is_leave_sent))
 
     def start(self) -> None:
         self.driver.start()
@@ -155,7 +160,7 @@ class Gate:
                 arguments["enter"] = [arrival.record for arrival in arrivals]
             if confirmed := session and session.receipts.take_confirmed(4 * MOST_IN_A_BATCH):
                 arguments["confirm"] = confirmed
-            self._sent = (session, arrivals, asked)
+            self._sent, self._is_leave_sent = (session, arrivals, asked), "leave" in arguments
             self.link.send(Batch(arguments, [arrival.message for arrival in arrivals], routes))
         return plain
 

@@ -120,6 +120,11 @@ def announce_revoked(request: Any, reason: str, *, expired: bool) -> None:
     request._announce_revoked(reason, False, None, expired)
 
 
+def is_cold_shutdown() -> bool:
+    # Celery keeps the exit code there, which can be 0.
+    return state.should_terminate is not None and state.should_terminate is not False
+
+
 def was_cancelled(request: Any) -> bool:
     return bool(request._already_cancelled)
 

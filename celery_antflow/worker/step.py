@@ -110,8 +110,8 @@ class GateStep(bootsteps.StartStopStep):
             return True
         if gate.slots.has_limited_code_running:
             return False
-        deadline = time.monotonic() + _SECONDS_TO_FLUSH
-        while self._has_started and time.monotonic() < deadline:
+        start = time.monotonic()
+        while self._has_started and time.monotonic() < start + self._seconds_to_flush():
             gate.driver.turn_now()
             if gate.is_flushed:
                 break
@@ -121,6 +121,12 @@ class GateStep(bootsteps.StartStopStep):
             gate.link.close()
         cease_to_be_worker()
         return True
+
+    def _seconds_to_flush(self) -> float:
+        # Unless the store hears that a call has ended, it takes the call for lost.
+        if self.gate.has_untold_leaves and not internals.is_cold_shutdown():
+            return max(_SECONDS_TO_FLUSH, self.settings.lease / 2)
+        return _SECONDS_TO_FLUSH
 
     def _then_find_routes(self, consumer: Any, change: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(change)

@@ -115,6 +115,18 @@ def errback(request, error, traceback):
     mark("errback", failed=request.id, error=type(error).__name__)
 
 
+@limited_task(app=app, mutex="m", rate_limit="30/m")
+def paced(n):
+    return work(n)
+
+
+if not os.environ.get("OLD_DEPLOY"):
+
+    @limited_task(app=app, mutex="m")
+    def added(n):
+        return work(n)
+
+
 def rolling(n, wait=None):
     return work(n, wait)
 

@@ -5,13 +5,14 @@ import os
 import sys
 import time
 
-from tests.chaos.driver import run_round
+from tests.chaos.driver import POOLS, run_round
 
 parser = argparse.ArgumentParser(prog="python -m tests.chaos", description=__doc__)
 parser.add_argument("--seed", type=int, default=1)
 parser.add_argument("--calls", type=int, default=5000)
 parser.add_argument("--faults", type=int, default=20)
 parser.add_argument("--broker", choices=["redis", "rabbitmq"], default="redis")
+parser.add_argument("--pools", nargs="+", default=POOLS, help="one for each worker; prefork first")
 parser.add_argument("--lease", type=float, default=5)
 parser.add_argument("--keep", metavar="FOLDER", help="copy the journal and the workers' logs here")
 options = vars(parser.parse_args())

@@ -21,7 +21,17 @@ _DURABLE = {"appendonly": "yes", "appendfsync": "no"}
 
 
 def run_round(
-    *, seed, calls, faults, broker="redis", lease=5, patience=40, prepare=None, keep=None, say=None
+    *,
+    seed,
+    calls,
+    faults,
+    broker="redis",
+    pools=POOLS,
+    lease=5,
+    patience=40,
+    prepare=None,
+    keep=None,
+    say=None,
 ):
     """Return the checker's verdict.
 
@@ -36,7 +46,7 @@ def run_round(
             stack.callback(shutil.copytree, site.directory, keep, symlinks=True, dirs_exist_ok=True)
         if prepare:
             prepare(site)
-        machines = [Machine(f"m{n}", site, store, pool) for n, pool in enumerate(POOLS)]
+        machines = [Machine(f"m{n}", site, store, pool) for n, pool in enumerate(pools)]
         for machine in machines:
             stack.enter_context(machine.proxy)
             machine.start()
@@ -52,7 +62,7 @@ def run_round(
         return check(
             journal.read(journal.path()),
             lease=lease,
-            slots=len(POOLS) * POOL_SIZE,
+            slots=len(pools) * POOL_SIZE,
             lossy_broker=broker == "redis",
         )
 

@@ -10,8 +10,13 @@ from tests.harness.lines import hold, line_up
 
 @pytest.fixture
 def open_site(make_site, store, link):
-    def open_site(lease, workers=1, **options):
-        site = make_site("faults", antflow_store_url=store.url, antflow_lease=lease)
+    def open_site(lease, workers=1, store_options=None, **options):
+        site = make_site(
+            "faults",
+            antflow_store_url=store.url,
+            antflow_store_options=store_options,
+            antflow_lease=lease,
+        )
         site.start_workers(workers, settings={"antflow_store_url": link.url}, **options)
         return site
 
@@ -89,6 +94,33 @@ def test_without_the_store_plain_calls_go_on_and_limited_ones_wait(open_site, li
     assert_ran_once_in_turn(site, results)
 
 
+def test_a_long_timeout_in_the_options_does_not_freeze_the_consumer(open_site, link):
+    site = open_site(lease=600, store_options={"socket_timeout": 100})
+    results = [site.tasks.early.delay(0)]
+    get_all(results)
+    link.stall()
+    results.append(site.tasks.early.delay(1))
+    assert get_all([site.tasks.plain.delay(n) for n in range(3)]) == [0, 1, 2]
+    link.heal()
+    assert_ran_once_in_turn(site, results)
+
+
+@pytest.mark.slow
+def test_a_warm_shutdown_waits_out_a_short_outage_to_report_its_last_call(open_site, link):
+    site = open_site(lease=40)
+    (worker,) = site.workers
+    holder = hold(site, site.tasks.late)
+    link.cut()
+    worker.stop(wait=False)
+    latch().open()
+    stays(lambda: worker.alive, 9)
+    link.heal()
+    worker.wait()
+    site.start_worker()
+    assert_ran_once_in_turn(site, [holder, site.tasks.late.delay(1)])
+
+
+@pytest.mark.slow
 def test_a_worker_without_the_store_acks_nothing_and_prefetches_within_a_bound(open_site, link):
     site = open_site(lease=30)
     link.cut()
@@ -140,6 +172,7 @@ def test_a_thread_that_cannot_be_ended_learns_that_its_permit_is_lost(open_site,
     site.assert_no_leaks()
 
 
+@pytest.mark.slow
 def test_after_an_outage_of_several_leases_the_line_goes_on(open_site, store):
     site = open_site(lease=2, workers=2)
     results = [hold(site, site.tasks.late), *line_up(site.tasks.late, [1, 2, 3])]

@@ -58,6 +58,7 @@ def test_a_call_stored_but_never_acked_runs_once(make_site, store, link):
     site.assert_no_leaks()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pool", ["prefork", "threads", "gevent"])
 def test_a_call_keeps_its_permit_while_the_broker_is_away(make_site, make_redis, closing, pool):
     broker = make_redis()
@@ -109,13 +110,12 @@ def test_prefetched_calls_run_once_after_a_lost_connection(make_site, make_redis
     worker.wait_for_log(f"[{results[-1].id}] received")
 
     def has_reconnected():
-        if "Connection to broker lost" not in worker.log:
-            broker.client.client_kill_filter(_type="normal")
+        for client in broker.client.client_list():
+            if client["cmd"] == "brpop" and "Connection to broker lost" not in worker.log:
+                broker.client.client_kill_filter(_id=client["id"])
         return worker.log.count("Connected to redis") >= 2
 
     wait_until(has_reconnected, interval=1)
-    with site.app.connection_for_write(transport_options={"visibility_timeout": 0.1}) as other:
-        other.default_channel.qos.restore_visible(interval=1)
     latch().open()
     assert get_all([*results, site.tasks.early.delay(3)]) == [0, 1, 2, 3]
     assert sorted(site.spans().order("n")) == [0, 1, 2, 3]

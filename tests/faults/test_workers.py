@@ -63,6 +63,7 @@ def test_a_broadcast_call_runs_once_on_each_worker_within_its_limit(make_site):
     site.assert_no_leaks()
 
 
+@pytest.mark.slow
 def test_broadcast_calls_that_wait_for_a_dead_worker_do_not_stay(make_site):
     site = make_site("broadcasts", antflow_lease=3)
     doomed, survivor = start_listeners(site)
