@@ -61,6 +61,8 @@ def _decode(raw: bytes) -> str:
 
 
 def _parse(line: str) -> dict[str, Any]:
+    if line.startswith("["):
+        raise BadFileError("it starts a JSON array; put one request on each line, with no [ ].")
     try:
         request = json.loads(line, parse_constant=_refuse_constant)
     except json.JSONDecodeError as error:
@@ -69,7 +71,7 @@ def _parse(line: str) -> dict[str, Any]:
             "put one whole request on each line, with no comma after it."
         ) from None
     if not isinstance(request, dict):
-        raise BadFileError("it is not a JSON object; put one request on each line, with no [ ].")
+        raise BadFileError("it is not a JSON object; put one request on each line.")
     for field, kind, example in (
         ("custom_id", str, '"review-1"'),
         ("url", str, '"/v1/chat/completions"'),
@@ -78,7 +80,7 @@ def _parse(line: str) -> dict[str, Any]:
         if not isinstance(request.get(field), kind) or not request[field]:
             raise BadFileError(f'it needs a "{field}", such as {example}.')
     if request.get("method") != "POST":
-        raise BadFileError('it needs "method": "POST".')
+        raise BadFileError(f'it needs "method": "POST", not {request.get("method")!r}.')
     return request
 
 

@@ -5,6 +5,8 @@ import signal
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from types import FrameType
 
@@ -34,20 +36,28 @@ def main() -> int:
     for number in STOP_SIGNALS:
         signal.signal(number, _stop)
     exit_code = 0
+    try:
+        with _workspace() as (processes, folder):
+            _run(console, processes, folder, flower=options.flower, site=options.site)
+    except Stopped as stopped:
+        exit_code = 128 + stopped.signal_number
+    except DemoError as error:
+        print(error, file=sys.stderr)
+        exit_code = 1
+    console.print("\n[dim]Redis, the workers and all else that the demo started have stopped.")
+    return exit_code
+
+
+@contextmanager
+def _workspace() -> Iterator[tuple[Processes, Path]]:
     with tempfile.TemporaryDirectory(prefix="antflow-demo-", ignore_cleanup_errors=True) as folder:
         processes = Processes(Path(folder))
         try:
-            _run(console, processes, Path(folder), flower=options.flower, site=options.site)
-        except Stopped as stopped:
-            exit_code = 128 + stopped.signal_number
-        except DemoError as error:
-            print(error, file=sys.stderr)
-            exit_code = 1
+            yield processes, Path(folder)
         finally:
-            _ignore_stop_signals()
+            for number in STOP_SIGNALS:
+                signal.signal(number, signal.SIG_IGN)
             processes.close()
-    console.print("\n[dim]Redis, the workers and all else that the demo started have stopped.")
-    return exit_code
 
 
 def _run(console: Console, processes: Processes, folder: Path, *, flower: bool, site: bool) -> None:
@@ -93,13 +103,8 @@ def _pause(console: Console, processes: Processes, links: dict[str, str], prompt
 
 
 def _stop(signal_number: int, _frame: FrameType | None) -> None:
-    _ignore_stop_signals()  # a second Ctrl-C must not cut the clean-up short
-    raise Stopped(signal_number)
-
-
-def _ignore_stop_signals() -> None:
-    for number in STOP_SIGNALS:
-        signal.signal(number, signal.SIG_IGN)
+    if not isinstance(sys.exc_info()[1], Stopped):  # a second Ctrl-C must not cut the first short
+        raise Stopped(signal_number)
 
 
 sys.exit(main())

@@ -66,7 +66,7 @@ def _frames(board: "Board", processes: Processes) -> Iterator[list[str]]:
         if frame < len(VERSIONS):
             for environment in ENVIRONMENTS:
                 order_deploy(environment, VERSIONS[frame])
-        elif frame % 3 == 0 and not board.are_deploys_done():
+        if frame % 3 == 2 and not board.are_deploys_done():
             order_health_check(ENVIRONMENTS[frame // 3 % len(ENVIRONMENTS)])
         yield board.refresh()
         if board.are_deploys_done() and all(check.finished_at for check in board.checks):
@@ -101,15 +101,15 @@ class Board:
 
     def lines(self) -> RenderableType:
         """For each environment, the deploy at the front and the line behind it."""
-        table = Table.grid(padding=(0, 0, 0, 2), pad_edge=True)
-        table.add_column(width=timeline.LABEL_WIDTH - 2)
-        table.add_column(width=7)
+        table = Table.grid()
+        table.add_column(width=timeline.LABEL_WIDTH + 2)
+        table.add_column(width=8)
         table.add_column(no_wrap=True)
         for environment, colour in COLOURS.items():
             own = [each for each in self.deployments if each.environment == environment]
             left = [each for each in own if not each.finished_at]
             left.sort(key=lambda each: "mutex" in self.states[each] or self.states[each] == "Sent")
-            name = Text(environment, f"bold {colour}")
+            name = Text(f"  {environment}", f"bold {colour}")
             if left:
                 table.add_row(name, left[0].version, self._state_of_first(left[0]))
             else:

@@ -34,7 +34,7 @@ match os.environ.get("SHOP_OPENAI", "stand-in"):
     case "stand-in":
         OPENAI_BASE_URL = f"http://127.0.0.1:{os.environ.get('SHOP_STAND_IN_PORT', '8400')}/v1"
         OPENAI_API_KEY = "stand-in"
-        OPENAI_POLL_SECONDS = 0.7
+        OPENAI_POLL_SECONDS = 1.0
     case "real":
         OPENAI_BASE_URL = "https://api.openai.com/v1"
         OPENAI_API_KEY = _required("OPENAI_API_KEY", "your key, since SHOP_OPENAI is 'real'")
