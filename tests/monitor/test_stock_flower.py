@@ -38,7 +38,9 @@ def holder(site):
 
 def wait_for_none_prefetched(flower):
     def gauges():
-        return re.findall(r"^flower_worker_prefetched_tasks.*", flower.text("/metrics"), re.M)
+        return re.findall(
+            r"^flower_worker_prefetched_tasks.*", flower.text("/metrics"), re.MULTILINE
+        )
 
     wait_until(lambda: {line.split()[-1] for line in gauges()} == {"0.0"}, message=gauges)
 
