@@ -105,13 +105,13 @@ class Stream:
             while True:
                 self._feed(run)
                 page = self._read(cursor)
-                run, is_quiet, cursor = page.run, page.next == cursor, page.next
+                run, cursor = page.run, page.next
                 if self._display:
                     self._display.show(stats_of(run))
                 yield self._results(page)
-                if is_quiet and run["done"] and run.get("sealed"):
+                if page.is_last and run["done"] and run.get("sealed"):
                     break
-                if is_quiet and not self._room(run):
+                if page.is_last and not self._room(run):
                     news.wait(run, REFRESH_SECONDS if self._display else math.inf)
         # The run was cancelled as these were being sent.
         cancelled = [

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import uuid
 from collections.abc import Sequence
 from typing import Any
 
@@ -66,7 +67,9 @@ class Launcher:
         (step, first), *rest = self._from(stage_number)
         message = b""
         try:
-            captured = self._capture(first, value, chain=[link for _, link in reversed(rest)])
+            captured = self._capture(
+                first, value, chain=[_with_id(link) for _, link in reversed(rest)]
+            )
             message = captured.packed
             call = call_of(self.app, captured, step)
         except Exception as error:
@@ -112,3 +115,8 @@ class Launcher:
             **options,
         )
         return catcher.captured
+
+
+def _with_id(link: Any) -> dict[str, Any]:
+    """Celery 5.5 cannot fail a chain whose links have no ids."""
+    return {**link, "options": {**link.options, "task_id": str(uuid.uuid4())}}

@@ -12,7 +12,7 @@ from celery_antflow.errors import StoreUnavailable
 from celery_antflow.store.store import Store
 
 #: The most items in one script, so that none keeps the store busy for long.
-PAGE = 100
+PAGE = 50
 _LONGEST_BLOCK_SECONDS = 1.0
 
 Record = dict[str, Any]
@@ -49,6 +49,11 @@ class Page(NamedTuple):
     #: Each outcome with the fields that were asked for.
     outcomes: list[tuple[Record, list[bytes]]]
     next: int
+
+    @property
+    def is_last(self) -> bool:
+        """For the order "ended": whether it reaches the latest ending."""
+        return bool(self.next >= self.run["endings"])
 
 
 def without_none(**fields: Any) -> Record:

@@ -106,15 +106,15 @@ def test_a_submit_that_lost_the_store_goes_on_under_the_same_id(make_site, make_
     pipeline = Pipeline([Stage("s", 2, [site.tasks.add])])
 
     def cut_midway():
-        yield from range(150)
+        yield from range(160)
         proxy.cut()
-        yield from range(150, 250)
+        yield from range(160, 250)
 
     with pytest.raises(StoreUnavailable):
         pipeline.submit(cut_midway(), run_id="once")
     proxy.heal()
     site.assert_no_leaks()
-    assert pipeline.attach("once").stats().total == 100
+    assert pipeline.attach("once").stats().total == 150
     stats = pipeline.submit(range(250), run_id="once").stats()
     assert stats.total == stats.stages["s"].waiting == 250
 

@@ -88,7 +88,8 @@ end
 
 -- `outcome` has state (succeeded, failed or cancelled) and stage; a failure has error or fate.
 function Run.record(run, index, outcome, payload, resume)
-  outcome.number = command('RPUSH', Run.key(run, 'run-ended'), index)
+  run.endings = command('RPUSH', Run.key(run, 'run-ended'), index)
+  outcome.number = run.endings
   Run.set(run, 'outcome', index, encode(outcome))
   Run.set(run, 'payload', index, payload)
   Run.set(run, 'resume', index, outcome.state == 'failed' and resume)
@@ -197,7 +198,7 @@ function Run.describe(run)
     id = run.id, pipeline = run.pipeline, started = run.started, stages = stages,
     total = run.total, succeeded = run.succeeded, failed = run.failed, cancelled = run.cancelled,
     unplaced = run.unplaced, sealed = run.sealed, stopped = run.stopped, done = Run.is_done(run),
-    news = run.news,
+    news = run.news, endings = run.endings or 0,
   }
 end
 
