@@ -5,14 +5,15 @@ from __future__ import annotations
 import asyncio
 import contextvars
 from collections.abc import AsyncGenerator, AsyncIterable, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
-from celery_antflow.pipeline.feeding import Stream
+from celery_antflow.pipeline.feeding import NotYet, Stream
 from celery_antflow.pipeline.launcher import Launcher
 from celery_antflow.pipeline.results import PipelineResult
 
 _END = object()
+_SECONDS_FOR_AN_ITEM = 0.1
 
 
 async def stream(
@@ -35,7 +36,7 @@ async def stream(
     finally:
         reader.give_up()
         if source:
-            source.close()
+            thread.submit(source.close)
         closed = in_thread(rounds.close)
         thread.shutdown(wait=False)
         await asyncio.shield(closed)
@@ -48,21 +49,20 @@ class _Source:
         self._items = aiter(items)
         self._loop = asyncio.get_running_loop()
         self._pending: Future[Any] | None = None
-        self._is_closed = False
 
     def __iter__(self) -> _Source:
         return self
 
     def __next__(self) -> Any:
-        self._pending = asyncio.run_coroutine_threadsafe(self._next(), self._loop)
-        if self._is_closed:
-            self._pending.cancel()
-        if (item := self._pending.result()) is _END:
+        self._pending = self._pending or asyncio.run_coroutine_threadsafe(self._next(), self._loop)
+        if not wait([self._pending], _SECONDS_FOR_AN_ITEM).done:
+            raise NotYet
+        item, self._pending = self._pending.result(), None
+        if item is _END:
             raise StopIteration
         return item
 
     def close(self) -> None:
-        self._is_closed = True
         if self._pending:
             self._pending.cancel()
 

@@ -23,6 +23,7 @@ from celery_antflow.pipeline.apps import as_task, require_install, signature_of
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.01, 0.5
 _IDS_IN_ONE_READ = 500
+_SECONDS_WITHOUT_BACKEND = 30
 
 
 class AsyncExecutor:
@@ -120,14 +121,17 @@ class AsyncExecutor:
         return meta["result"]
 
     async def _poll(self) -> None:
-        pause = _SHORTEST_PAUSE
+        pause, read_at = _SHORTEST_PAUSE, time.monotonic()
         while self._awaited:
             began, awaited = time.monotonic(), dict(self._awaited)
             apps = {task_id: app for task_id, (app, _) in awaited.items()}
             try:
                 found = await asyncio.wrap_future(self._in_thread(_read_ended, apps))
+                read_at = time.monotonic()
             except Exception as error:
-                found = dict.fromkeys(awaited, {"status": states.FAILURE, "result": error})  # noqa: RUF024
+                # The calls go on meanwhile, so a short outage of the backend must not fail them.
+                given_up = awaited if began - read_at > _SECONDS_WITHOUT_BACKEND else ()
+                found = {key: {"status": states.FAILURE, "result": error} for key in given_up}
             for task_id, meta in found.items():
                 if not awaited[task_id][1].done():
                     awaited[task_id][1].set_result(meta)

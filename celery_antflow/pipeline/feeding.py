@@ -23,6 +23,10 @@ _BATCH_BYTES = 1024 * 1024
 _SECONDS_BETWEEN_READS = 0.05
 
 
+class NotYet(Exception):
+    """Raised by an input whose next item has not come, so that results are read meanwhile."""
+
+
 def submit(launcher: Launcher, items: Iterable[Any]) -> None:
     """Store every item, and only then let them start. Goes on where a twin's submit has got to."""
     attend = launcher.store.settings.lease * 1000
@@ -103,7 +107,8 @@ class Stream:
                 stack.callback(self._display.close)
             cursor = 0
             while True:
-                self._feed(run)
+                with contextlib.suppress(NotYet):
+                    self._feed(run)
                 page = self._read(cursor)
                 run, cursor = page.run, page.next
                 if self._display:

@@ -1,12 +1,13 @@
 """Runs outlive their workers, their clients and an outage of the store."""
 
+import asyncio
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from celery.exceptions import WorkerLostError
 
-from celery_antflow import AntflowError, Pipeline, Stage, StoreUnavailable
+from celery_antflow import AntflowError, AsyncExecutor, Pipeline, Stage, StoreUnavailable
 from celery_antflow.store import runs
 from celery_antflow.stores import store_for
 from tests.harness import Process, Proxy, latch, wait_until
@@ -117,6 +118,25 @@ def test_a_submit_that_lost_the_store_goes_on_under_the_same_id(make_site, make_
     assert pipeline.attach("once").stats().total == 150
     stats = pipeline.submit(range(250), run_id="once").stats()
     assert stats.total == stats.stages["s"].waiting == 250
+
+
+def test_the_executor_waits_out_a_short_outage_of_the_backend(make_site, make_redis, closing):
+    backend = make_redis()
+    proxy = closing(Proxy(backend))
+    site = make_site("stages", result_backend=proxy.url)
+    site.start_worker(pool="threads", settings={"result_backend": backend.url})
+
+    async def main():
+        async with AsyncExecutor() as executor:
+            call = executor.submit(site.tasks.step, 1, wait_for="go")
+            await asyncio.to_thread(site.wait_for_spans, 1, "step")
+            proxy.cut()
+            latch().open()
+            assert not (await asyncio.wait([call], timeout=1))[0]
+            proxy.heal()
+            return await call
+
+    assert asyncio.run(main()) == 1
 
 
 def test_a_full_store_refuses_a_run(make_site):

@@ -226,6 +226,24 @@ def test_arun_leaves_the_event_loop_live_and_takes_an_async_iterable(site, held)
     assert ([result.value for result in results], streamed) == ([1, 2, 3], [8])
 
 
+def test_astream_yields_results_while_its_input_has_nothing_to_give(adding):
+    async def main():
+        inbox = asyncio.Queue()
+        inbox.put_nowait(0)
+
+        async def items():
+            while (n := await inbox.get()) < 3:
+                yield n
+
+        values = []
+        async for result in adding.astream(items()):
+            values.append(result.value)
+            inbox.put_nowait(result.value)
+        return values
+
+    assert asyncio.run(asyncio.wait_for(main(), 30)) == [1, 2, 3]
+
+
 def test_cancelling_arun_cancels_the_items_that_have_not_begun(site, held):
     async def items():
         for n in range(4):
