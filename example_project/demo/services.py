@@ -22,8 +22,8 @@ def start_core(processes: Processes, folder: Path) -> None:
     if not redis:
         raise DemoError("Neither redis-server nor valkey-server is on PATH; use scripts/demo.")
     redis_port = free_port()
-    flags = "--bind", "127.0.0.1", "--port", redis_port, "--dir", folder, "--save", ""
-    processes.start("Redis", redis, *flags)
+    config = "--bind", "127.0.0.1", "--port", redis_port, "--dir", folder, "--save", ""
+    processes.start("Redis", redis, *config)
     processes.wait_until("Redis", lambda: is_listening(redis_port))
 
     stand_in_port = free_port()
@@ -69,4 +69,5 @@ def _point_at(folder: Path, redis_port: int, stand_in_port: int) -> None:
         SHOP_DATA_DIR=str(folder),
         SHOP_REDIS_URL=f"redis://127.0.0.1:{redis_port}/0",
         SHOP_STAND_IN_PORT=str(stand_in_port),
+        TMPDIR=str(folder),  # a killed worker leaves its pool's temporary folder
     )

@@ -7,13 +7,13 @@ from deploys.tasks import check_health, deploy
 
 def order_deploy(environment: str, version: str) -> Deployment:
     """Send the task once its row is committed, and never if the transaction rolls back."""
-    deployment = Deployment.objects.create(environment=environment, version=version)
+    deployment: Deployment = Deployment.objects.create(environment=environment, version=version)
     deploy.apply_async_on_commit((environment, version), task_id=str(deployment.id))
     return deployment
 
 
 def order_health_check(environment: str) -> HealthCheck:
-    check = HealthCheck.objects.create(environment=environment)
+    check: HealthCheck = HealthCheck.objects.create(environment=environment)
     check_health.apply_async_on_commit((environment,), task_id=str(check.id))
     return check
 

@@ -12,7 +12,7 @@ import math
 import time
 from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from typing import Any
+from typing import Any, cast
 from urllib.parse import parse_qsl, urlsplit
 
 from stand_in.account import Account, Json
@@ -109,7 +109,7 @@ class Handler(BaseHTTPRequestHandler):
         head = f"Content-Type: {self.headers['Content-Type']}\r\n\r\n".encode()
         for part in email.message_from_bytes(head + body, policy=email.policy.HTTP).walk():
             if name := part.get_filename():
-                return name, part.get_payload(decode=True)
+                return name, cast(bytes, part.get_payload(decode=True))
         raise ValueError("no file is attached")
 
     def _reply(self, status: int, value: Json | bytes, retry_after: int = 0) -> None:

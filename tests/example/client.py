@@ -14,6 +14,7 @@ from django.test import Client
 from shop import celery_app
 
 from celery_antflow import control, mutex, status
+from celery_antflow.settings import Settings
 
 _held = contextlib.ExitStack()
 
@@ -24,6 +25,10 @@ def hold(name):
 
 def release():
     _held.close()
+
+
+def antflow_settings():
+    return Settings.from_app(celery_app)
 
 
 def rows(model, **filters):

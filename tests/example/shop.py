@@ -49,6 +49,7 @@ class Shop:
                 PYTHONPATH=python_path(REPOSITORY, EXAMPLE, self.directory),
                 DJANGO_SETTINGS_MODULE="settings_under_test",
                 SHOP_DATA_DIR=str(self.directory),
+                TMPDIR=str(self.directory),
                 SHOP_REDIS_URL=self.redis.url,
                 SHOP_STAND_IN_PORT=str(self._stand_in_port),
             )

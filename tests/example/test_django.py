@@ -67,6 +67,12 @@ def test_settings_choose_the_store_its_options_and_the_namespace(shop, store):
     wait_for_state(shop, task_id, "SUCCESS")
 
 
+def test_settings_give_the_lease_and_the_worker_group(shop):
+    settings = shop.call("antflow_settings")
+
+    assert (settings.lease, settings.worker_group) == (15, "web")
+
+
 def test_settings_cap_the_worker_below_its_pool_and_the_tasks_own_limit(shop):
     for task_id in [shop.call("send", DEPLOY, f"capped-{n}", "1") for n in range(6)]:
         wait_for_state(shop, task_id, "SUCCESS")
