@@ -5,6 +5,7 @@ import json
 
 from batches.tasks import pipeline
 from celery.result import AsyncResult
+from celery.signals import before_task_publish
 from deploys.tasks import deploy
 from django.apps import apps
 from django.conf import settings
@@ -17,6 +18,12 @@ from celery_antflow import control, mutex, status
 from celery_antflow.settings import Settings
 
 _held = contextlib.ExitStack()
+_published = []
+
+
+@before_task_publish.connect
+def _note_published(headers, **_):
+    _published.append(headers["id"])
 
 
 def hold(name):
@@ -54,20 +61,12 @@ def state(task_id):
 
 def deploy_on_commit(environment, version, *, roll_back=False):
     """Return what had been published just before the transaction's end, and just after."""
-    from celery.signals import before_task_publish
-
-    published = []
-
-    def note(headers, **_):
-        published.append(headers["id"])
-
-    before_task_publish.connect(note)
+    _published.clear()
     with transaction.atomic():
         deploy.delay_on_commit(environment, version)
-        before = list(published)
+        before = list(_published)
         transaction.set_rollback(roll_back)
-    before_task_publish.disconnect(note)
-    return before, published
+    return before, _published
 
 
 def add_periodic_task(name, task, args, headers):
