@@ -7,7 +7,8 @@ import uuid
 
 from celery import current_task
 from celery.exceptions import Reject
-from celery.signals import task_received, worker_ready
+from celery.signals import before_task_publish, worker_ready
+from kombu.message import Message
 
 from celery_antflow import (
     LeaseLost,
@@ -42,9 +43,21 @@ def announce(**_):
     print("chaos worker ready")
 
 
-@task_received.connect
-def note_receipt(request, **_):
-    journal.write("received", call=request.id, worker=WORKER)
+@before_task_publish.connect
+def note_retry(headers, **_):
+    if WORKER and headers["retries"]:
+        journal.write("retried", call=headers["id"], retries=headers["retries"])
+
+
+def note_ack(message, *args, ack=Message.ack, **kwargs):
+    """Until a worker acks a message, it is the broker's to keep."""
+    if "task" in message.headers:
+        journal.write("acked", call=message.headers["id"], retries=message.headers["retries"])
+    return ack(message, *args, **kwargs)
+
+
+if WORKER:
+    Message.ack = note_ack
 
 
 def work(seconds, holds, permit=None, call=None):

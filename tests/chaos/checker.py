@@ -3,7 +3,8 @@
 The journal's events:
 
     sent      call, late: the broker took a call
-    received  call: a worker read it from the broker
+    retried   call, retries: a worker sent the call's next message
+    acked     call, retries: a worker took that message over from the broker
     start     run, call, attempt, worker, holds, token: a task's body began
     good, end run: its permit was still good at this time
     lost      run: it saw that its permit was lost
@@ -53,7 +54,11 @@ class Verdict:
 
 
 def check(records, *, lease, slots, lossy_broker=False):
-    """`slots` is the size of all pools together. A lossy broker may drop a message in a fault."""
+    """`slots` is the size of all pools together.
+
+    A lossy broker may drop one message in each fault, if no worker has acked it. Redis does, when a
+    worker dies or is cut off between popping a message and noting it as unacked.
+    """
     events = collections.defaultdict(list)
     for record in records:
         events[record["event"]].append(record)
@@ -156,7 +161,8 @@ def _check_once(call, runs, verdict):
 def _check_calls(runs, events, lossy_broker, verdict):
     by_call = _by_call(runs)
     outcomes = {outcome["call"]: outcome for outcome in events["outcome"]}
-    received = {record["call"] for record in events["received"]}
+    acked = {(record["call"], record["retries"]) for record in events["acked"]}
+    retries = {record["call"]: record["retries"] for record in events["retried"]}
     may_vanish = len(events["fault"]) if lossy_broker else 0
     for sent in events["sent"]:
         call, outcome = sent["call"], outcomes.get(sent["call"])
@@ -164,9 +170,9 @@ def _check_calls(runs, events, lossy_broker, verdict):
             _check_once(call, by_call[call], verdict)
         elif len({tuple(run["attempt"]) for run in by_call[call]}) < len(by_call[call]):
             verdict.counts["acks_late calls run again"] += 1
-        if outcome is None and call not in received and may_vanish:
+        if outcome is None and (call, retries.get(call, 0)) not in acked and may_vanish:
             may_vanish -= 1
-            verdict.counts["calls that the broker never delivered"] += 1
+            verdict.counts["calls that the broker dropped unacked"] += 1
         elif outcome is None:
             verdict.violations["every call ends"].append(call)
         elif outcome["state"] == "SUCCESS":

@@ -6,7 +6,10 @@ from tests.chaos.checker import check
 
 
 def call(name, *, late=False, state="SUCCESS", error=""):
-    records = [{"event": "sent", "call": name, "late": late}, {"event": "received", "call": name}]
+    records = [
+        {"event": "sent", "call": name, "late": late},
+        {"event": "acked", "call": name, "retries": 0},
+    ]
     return records + (outcome(name, state, error) if state else [])
 
 
@@ -30,6 +33,7 @@ def fault(kind="freeze", worker="w"):
 
 TWO = call("a") + call("b")
 LOST = {"state": "FAILURE", "error": "WorkerLostError"}
+RETRIED = [{"event": "retried", "call": "a", "retries": 1}]
 ITEM = [{"event": "item", "call": "i"}]
 STEPS = run("i/fetch", 1, 2, holds="fetch") + run("i/digest", 3, 4, holds="digest")
 STAMPEDE = [record for n in range(80) for record in run(f"r{n}", 1, 2, holds="rate")]
@@ -53,6 +57,9 @@ STAMPEDE = [record for n in range(80) for record in run(f"r{n}", 1, 2, holds="ra
         (call("a", **LOST), "only faults fail calls"),
         (call("a", state="FAILURE", error="KeyError") + fault(), "only faults fail calls"),
         (call("a", state=None) + fault(), "every call ends"),
+        (call("a", state=None)[:1] + fault(), None),
+        (call("a", state=None)[:1], "every call ends"),
+        (call("a", state=None) + RETRIED + fault(), None),
         (call("a"), "a success has run"),
         (ITEM + STEPS + outcome("i"), None),
         (ITEM + STEPS, "every item ends once"),
