@@ -65,12 +65,16 @@ class PermitBlock:
         self._needs = needs
         self._timeout = timeout
         self._reentrant = reentrant
-        self._open: list[tuple[object, Hold]] = []
+        self._open: dict[Hold, object] = {}
 
     def __enter__(self) -> Permit:
         hold = _hold(self._needs(), self._timeout, self._reentrant)
-        hold.take()
-        return self._opened(hold)
+        try:
+            hold.take()
+            return self._opened(hold)
+        except BaseException:
+            self._abandon(hold)
+            raise
 
     async def __aenter__(self) -> Permit:
         hold = _hold(self._needs(), self._timeout, self._reentrant)
@@ -78,22 +82,34 @@ class PermitBlock:
         return self._opened(hold)
 
     def __exit__(self, error_type: object, *_: object) -> None:
-        self._closed().give_back(is_failing=error_type is not None)
+        hold = None
+        try:
+            hold = self._innermost()
+            del self._open[hold]
+            hold.give_back(is_failing=error_type is not None)
+        except BaseException:
+            self._abandon(hold or self._innermost())
+            raise
 
     async def __aexit__(self, error_type: object, *_: object) -> None:
-        await self._closed().give_back_async(is_failing=error_type is not None)
+        hold = self._innermost()
+        del self._open[hold]
+        await hold.give_back_async(is_failing=error_type is not None)
 
     def _opened(self, hold: Hold) -> Permit:
-        self._open.append((running.this_owner(), hold))
+        self._open[hold] = running.this_owner()
         assert hold.permit is not None
         return hold.permit
 
-    def _closed(self) -> Hold:
-        owner, entries = running.this_owner(), self._open[::-1]
+    def _innermost(self) -> Hold:
+        owner, owners = running.this_owner(), self._open.copy()
         # A generator that holds a block open can be closed by another thread or task.
-        entry = next((entry for entry in entries if entry[0] == owner), entries[0])
-        self._open.remove(entry)
-        return entry[1]
+        mine = [hold for hold in owners if owners[hold] == owner]
+        return (mine or list(owners))[-1]
+
+    def _abandon(self, hold: Hold) -> None:
+        self._open.pop(hold, None)
+        hold.abandon()
 
 
 class RateBlock:

@@ -34,6 +34,7 @@ class Hold:
         #: The permit taken, or else the one by which the caller already held these limits.
         self.permit: Permit | None = None
         self.holding: running.Holding | None = None
+        self._taken: Permit | None = None
         if reentrant and (held := running.permits_held()):
             missing = []
             for need in plan.needs:
@@ -56,8 +57,15 @@ class Hold:
 
     def take(self) -> None:
         if self._plan.needs:
+            if running.is_on_event_loop():
+                _warn_of_blocking_the_loop(self._request["label"], self._plan)
             self._store = store_for(self._app)
-            self._keep(holds.acquire(self._store, self._plan, **self._request))
+            try:
+                self._taken = holds.acquire(self._store, self._plan, **self._request)
+                self._keep(self._taken)
+            except BaseException:
+                self.abandon()
+                raise
 
     async def take_async(self) -> None:
         if self._plan.needs:
@@ -65,8 +73,18 @@ class Hold:
             self._keep(await holds.acquire_async(self._store, self._plan, **self._request))
 
     def give_back(self, *, is_failing: bool) -> None:
-        taken = self._forget()
-        self._check(taken is None or holds.release(self._store, taken), is_failing)
+        try:
+            taken = self._forget()
+            self._check(taken is None or holds.release(self._store, taken), is_failing)
+        except BaseException:
+            self.abandon()
+            raise
+
+    def abandon(self) -> None:
+        """Let go after a soft time limit or Ctrl-C, which can strike on any line. Idempotent."""
+        self._forget()
+        if self._taken:
+            holds.abandon(self._store, self._taken)
 
     async def give_back_async(self, *, is_failing: bool) -> None:
         taken = self._forget()
@@ -107,3 +125,18 @@ def _warn_of_waiting_for_parent(plan: Plan, label: str) -> None:
                 label,
                 need.id,
             )
+
+
+_warned_of_blocking: set[str] = set()
+
+
+def _warn_of_blocking_the_loop(label: str, plan: Plan) -> None:
+    held = [need.id for need in plan.needs if need.per is None]
+    if held and plan.wait_timeout is None and label not in _warned_of_blocking:
+        _warned_of_blocking.add(label)
+        logger.warning(
+            "%s takes %r in a coroutine without awaiting it. A wait would stop the event loop, "
+            "for ever if the holder is on that loop: use `async with`, or asyncio.to_thread.",
+            label,
+            held[0],
+        )

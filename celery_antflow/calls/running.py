@@ -51,6 +51,10 @@ def this_owner() -> object:
         return _this_thread()
 
 
+def is_on_event_loop() -> bool:
+    return isinstance(this_owner(), asyncio.Task)
+
+
 @dataclass(eq=False)
 class Holding:
     """A permit, and the thread or asyncio task that may use it again without waiting."""

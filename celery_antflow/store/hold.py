@@ -100,8 +100,8 @@ class Hold:
             if lease:
                 lease.forget(self._call["id"], is_in_doubt=True)
             lease, hold_id, number = hold_lease.register(self._store, self._hear)
-            self._lease, self._grant = lease, None
             self._call.update(id=hold_id, hold=number)
+            self._lease, self._grant = lease, None
         if not self._grant:
             arguments = lease.credentials()
             arguments.update(call=self._call, once=is_last_try)

@@ -58,13 +58,23 @@ async def acquire_async(
     hold = Hold(store, plan, notify, label=label, task_id=task_id, urgent=urgent, node=node)
     try:
         while (permit := await loop.run_in_executor(_executor(os.getpid()), hold.step)) is None:
-            with clock.watching(notify), contextlib.suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(news.wait(), hold.patience)
+            with clock.watching(notify):
+                await _wait(news, hold.patience)
             news.clear()
     except BaseException:
         _executor(os.getpid()).submit(hold.abandon)
         raise
     return permit
+
+
+async def _wait(event: asyncio.Event, seconds: float | None) -> None:
+    # Before Python 3.12, `wait_for` swallows a cancellation that comes together with the event.
+    timer = None if seconds is None else asyncio.get_running_loop().call_later(seconds, event.set)
+    try:
+        await event.wait()
+    finally:
+        if timer:
+            timer.cancel()
 
 
 def release(store: Store, permit: Permit) -> bool:
@@ -87,6 +97,12 @@ def release(store: Store, permit: Permit) -> bool:
         finally:
             lease.forget(permit.call_id, is_in_doubt=is_in_doubt)
     return not permit.taken_back
+
+
+def abandon(store: Store, permit: Permit) -> None:
+    """Leave it to the lease to give the permits back, unless that is done. It does not wait."""
+    if lease := hold_lease.lease_of(store, permit.call_id):
+        lease.forget(permit.call_id, is_in_doubt=True)
 
 
 async def release_async(store: Store, permit: Permit) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import re
 from collections.abc import Iterator, Mapping
@@ -25,7 +26,10 @@ class Store:
 
     def __init__(self, settings: Settings, *, timeout: float = 5, max_connections: int = 8) -> None:
         self.settings = settings
-        self.client = connect(settings, timeout=timeout, max_connections=max_connections)
+        self._connect = functools.partial(
+            connect, settings, timeout=timeout, max_connections=max_connections
+        )
+        self.client = self._connect()
         self.is_in_memory = settings.scheme == "memory"
         self._root = f"antflow:{{{settings.namespace}}}:"
 
@@ -68,3 +72,7 @@ class Store:
                     transient=False,
                 ) from None
             raise explain(error, self.settings) from error
+        except BaseException:
+            # A signal's error can cost the pool a connection, or leave a reply unread on one.
+            self.client = self._connect()
+            raise
