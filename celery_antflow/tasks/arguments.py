@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import inspect
 import re
-import string
 from collections.abc import Callable, Mapping, Sequence
 from inspect import Parameter
 from typing import Any
@@ -17,7 +16,7 @@ Values = Mapping[str, Any]
 
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 _VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
-_FORMATTER = string.Formatter()
+_STEP = re.compile(r"\.([^.\[]+)|\[([^\]]+)\]")
 
 
 class Arguments:
@@ -28,6 +27,7 @@ class Arguments:
         parameters = list(inspect.signature(function).parameters.values())
         if is_bound and parameters and parameters[0].kind in _POSITIONAL:
             del parameters[0]
+        self._is_bound = is_bound
         by_kind = {p.kind: p.name for p in parameters}
         self._positional = [p.name for p in parameters if p.kind in _POSITIONAL]
         self._keyword_only = [p.name for p in parameters if p.kind is Parameter.KEYWORD_ONLY]
@@ -79,6 +79,7 @@ class Arguments:
             or Parameter.POSITIONAL_ONLY in kinds
             or (Parameter.VAR_POSITIONAL in kinds and not named)
         ):
+            self._check_positions([p.name for p in named if p.kind in _POSITIONAL], what)
             return self._with_all(function)
         if unknown and not self._extra:
             raise self._unknown(f"{what} is a function that takes {unknown[0]!r}")
@@ -86,6 +87,16 @@ class Arguments:
             return lambda values: function(**values)
         names = [p.name for p in named]
         return lambda values: function(**{name: values[name] for name in names if name in values})
+
+    def _check_positions(self, names: list[str], what: str) -> None:
+        """Refuse a function that would get one argument under the name of another."""
+        for name, given in zip(names, self._positional, strict=False):
+            if name != given and (name in self._names or (name == "self" and self._is_bound)):
+                raise ConfigurationError(
+                    f"{what} is a function that takes ({', '.join(names)}), so its {name!r} would "
+                    f"be given the task's {given!r}. Use the names of the task's arguments, "
+                    f"without self: {', '.join(self._names)}."
+                )
 
     def _can_take_all(self, signature: inspect.Signature) -> bool:
         try:
@@ -125,10 +136,17 @@ class Arguments:
                 f"{what} is {template!r}; name the keyword argument itself, as in {{tenant_id}}."
             )
 
+        if _STEP.sub("", path):
+            raise ConfigurationError(
+                f"{what} is {template!r}; reach into an argument as in {{{name}.id}} or "
+                f"{{{name}[id]}}."
+            )
+        steps = _STEP.findall(path)
+
         def text(values: Values) -> str:
             value = values[name]
-            if path:
-                value, _ = _FORMATTER.get_field(f"0{path}", [value], {})
+            for attribute, item in steps:
+                value = _part_of(value, attribute, item)
             if not spec:
                 return key_text(value)
             return format(key_text(value) if conversion else value, spec)
@@ -138,3 +156,13 @@ class Arguments:
     def _unknown(self, start: str) -> ConfigurationError:
         known = f"Its arguments are: {', '.join(self._names)}." if self._names else "It has none."
         return ConfigurationError(f"{start}, but the task has no such argument. {known}")
+
+
+def _part_of(value: Any, attribute: str, item: str) -> Any:
+    """Take `.id` and `[id]` alike: a model is an object in a direct call, a dict in a message."""
+    if attribute:
+        is_key = isinstance(value, Mapping) and attribute in value
+        return value[attribute] if is_key else getattr(value, attribute)
+    if not hasattr(value, "__getitem__"):
+        return getattr(value, item)
+    return value[int(item) if item.isdecimal() else item]

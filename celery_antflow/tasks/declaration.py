@@ -117,7 +117,7 @@ class Declaration:
         what = f"The mutex of {self._owner}"
         if callable(name):
             function = self.arguments.function(name, what)
-            self._computed.append(lambda values: _mutexes(function(values)))
+            self._computed.append(lambda values: _mutexes(function(values), what))
         elif not isinstance(name, str) or not name:
             raise ConfigurationError(
                 f"{what} must be a name, a template such as 'deploy-{{env}}', a function or a "
@@ -184,6 +184,11 @@ class Declaration:
         return self.arguments.function(source, what) if callable(source) else lambda _: source
 
 
-def _mutexes(names: object) -> list[Need]:
+def _mutexes(names: object, what: str) -> list[Need]:
+    if isinstance(names, tuple):
+        raise ConfigurationError(
+            f"{what} came out as the tuple {names!r:.80}, which could be one name or several. "
+            "Return text for one mutex, or a list for several."
+        )
     several = names if isinstance(names, (list, set, frozenset)) else [names]
     return [mutex_need(name) for name in several]

@@ -153,3 +153,28 @@ def test_metrics_get_a_bounded_family_for_every_mutex(needs_of):
 def test_a_key_that_cannot_be_computed_raises(needs_of, options, error, message):
     with pytest.raises(error, match=message):
         needs_of(deploy, **options)(42)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        lambda self, tenant_id, version: tenant_id,
+        lambda self, *args, **kwargs: args[0],
+        lambda version, tenat_id, env: version,
+    ],
+)
+def test_a_function_is_never_given_one_argument_under_anothers_name(needs_of, name):
+    with pytest.raises(ConfigurationError, match="would be given the task's 'tenant_id'"):
+        needs_of(bound_deploy, bind=True, mutex=name)
+
+
+@pytest.mark.parametrize("template", ["{tenant_id.id}", "{tenant_id[id]}"])
+def test_a_model_and_the_dict_that_it_travels_as_give_one_key(needs_of, template):
+    needs = needs_of(deploy, mutex=template)
+    assert needs(SimpleNamespace(id=7), 1) == needs({"id": 7}, 1)
+    assert needs({"id": 7}, 1)[0].id == "mutex:7"
+
+
+def test_a_tuple_is_not_taken_for_one_mutex(needs_of):
+    with pytest.raises(ConfigurationError, match="or a list for several"):
+        needs_of(deploy, mutex=lambda tenant_id, version: (tenant_id, version))("a", "b")
