@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+from celery import _state
+
 from celery_antflow.pipeline.setup import install_pipeline_support
 from celery_antflow.stores import is_installed, mark_installed
 from celery_antflow.tasks.setup import install_task_support
@@ -19,8 +21,20 @@ def install(app: Any) -> None:
     if is_installed(app):
         return
     mark_installed(app)
+    _serve_other_threads(app)
     install_task_support(app)
     install_pipeline_support()
     app.steps["consumer"].add(GateStep)
     app.user_options["worker"].update(FLAGS)
     register_commands()
+
+
+def _serve_other_threads(app: Any) -> None:
+    """An app is current only in the thread that made it, and a web server has many others.
+
+    There Celery makes up an app called "default", whose store and namespace are not the user's.
+    """
+    default = _state.default_app
+    is_made_up = default is None or (default.main == "default" and not default.set_as_current)
+    if app.set_as_current and is_made_up:
+        app.set_default()

@@ -111,6 +111,11 @@ def in_order(needs: Iterable[Need]) -> tuple[Need, ...]:
                 f"{need.capacity:g} at once; lower the cost or raise the limit."
             )
         first = merged.setdefault(need.id, need)
+        if need.per != first.per:
+            raise ConfigurationError(
+                f"{need.id} is given with per={first.per:g} and with per={need.per:g}, but one "
+                "name is one bucket. Give each period's RateLimit a name of its own."
+            )
         if need.cost > first.cost:
             merged[need.id] = replace(first, cost=need.cost)
     if len(merged) > MAX_LIMITS_PER_CALL:

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import math
+import time
 from datetime import timedelta
 from decimal import Decimal
+from email.utils import mktime_tz, parsedate_tz
 from numbers import Integral, Real
 
 from celery_antflow.errors import ConfigurationError
@@ -44,8 +46,13 @@ def pause(value: object, what: str) -> float:
         value = value.total_seconds()
     elif isinstance(value, str):
         with contextlib.suppress(ValueError):
-            value = float(value)
+            value = _retry_after(value)
     return not_negative(value, what)
+
+
+def _retry_after(header: str) -> float:
+    date = parsedate_tz(header)
+    return float(header) if date is None else max(mktime_tz(date) - time.time(), 0)
 
 
 def not_negative(value: object, what: str) -> float:

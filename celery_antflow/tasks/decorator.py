@@ -98,6 +98,8 @@ def limited_task(function: Any = None, /, *, app: Any = None, **options: Any) ->
     if inspect.iscoroutinefunction(function):
         options["antflow_coroutine"] = function if is_bound else staticmethod(function)
         function = _blocking(function)
+    elif inspect.iscoroutinefunction(inspect.unwrap(function)):
+        function = _finishing(function)
     prepare_celery()
     return (shared_task if app is None else app.task)(**options)(function)
 
@@ -123,6 +125,17 @@ def _blocking(function: Callable[..., Any]) -> Callable[..., Any]:
     # Celery's check of a call's arguments does not follow `__wrapped__`.
     vars(run)["__signature__"] = inspect.signature(function)
     vars(run).pop("_is_coroutine_marker", None)
+    return run
+
+
+def _finishing(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A plain decorator on an `async def` may run the coroutine, or may only return it."""
+
+    @functools.wraps(function)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        result = function(*args, **kwargs)
+        return event_loop.run(lambda: result) if inspect.iscoroutine(result) else result
+
     return run
 
 

@@ -17,6 +17,7 @@ from celery_antflow.stores import current_worker
 from celery_antflow.tasks import local_calls
 from celery_antflow.tasks.arguments import Arguments
 from celery_antflow.tasks.declaration import Declaration
+from celery_antflow.tasks.plans import is_limited
 
 # These call a task directly and cannot await it. `chunks` is built on them.
 _CELERY_CALLERS = ("celery.map", "celery.starmap")
@@ -66,8 +67,9 @@ def guard(task_class: Any) -> None:
         request = task.request
         if not request.called_directly and not request.antflow_entered:
             request.antflow_entered = True
-            if request.is_eager:
-                return local_calls.call_eagerly(task, lambda: run(task, args, kwargs))
+            # A task's own `Strategy` can hand a call to the pool without passing the gate.
+            if request.is_eager or (request.antflow_permit is None and is_limited(task, {})):
+                return local_calls.call_eagerly(task, args, kwargs, lambda: run(task, args, kwargs))
             return run(task, args, kwargs)
         if getattr(task, "antflow_declaration", None) is None:
             return inner(task, args, kwargs)

@@ -23,15 +23,17 @@ class Dropped(Ignore):
     """Ends an eager call that was dropped, without the callbacks of a failure."""
 
 
-def call_eagerly(task: Any, body: Callable[[], Any]) -> Any:
-    """Run the call whose request `apply()` has pushed."""
+def call_eagerly(
+    task: Any, args: Sequence[Any], kwargs: Mapping[str, Any], body: Callable[[], Any]
+) -> Any:
+    """Run a call whose request is pushed, as by `apply()`, and which has no permit yet."""
     request = task.request
     headers = dict(request.headers or {})
     # Out of the headers, as on a worker, so that passing those on does not pass the limits on.
     if limits := headers.pop(LIMITS_HEADER, None):
         request.antflow_limits, request.headers = limits, headers or None
     own = {LIMITS_HEADER: limits, "retries": request.retries}
-    call = _LocalCall(task, request.args, request.kwargs, own, is_nested=len(stacks.tasks()) > 1)
+    call = _LocalCall(task, args, kwargs, own, is_nested=len(stacks.tasks()) > 1)
     try:
         call.hold.take()
     except CallDropped as dropped:
