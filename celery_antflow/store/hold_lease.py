@@ -34,6 +34,7 @@ class HoldLease(Lease):
         self._count = 0
         self._used_at = time.monotonic()
         self._audit_until = 0.0
+        self._renewed_at = time.monotonic()
 
     def forget(self, hold_id: str, *, is_in_doubt: bool = False) -> None:
         """Stop wanting a hold. If the store may still have it, renewals clear it away."""
@@ -41,6 +42,11 @@ class HoldLease(Lease):
         self._holds.pop(hold_id, None)
         if is_in_doubt:
             self._audit()
+
+    def renew(self, store: Store) -> None:
+        began = time.monotonic()
+        super().renew(store)
+        self._renewed_at = began
 
     def _audit(self) -> None:
         # For a whole lease, since a request that timed out can still reach the store.
@@ -64,8 +70,11 @@ class HoldLease(Lease):
             return {"audit": {"upto": self._count, "known": dict.fromkeys(list(self._holds), 1)}}
 
     def _is_wanted(self) -> bool:
+        now = time.monotonic()
+        # Closed during an outage, it would leave what it owes to be held until it lapses.
+        owes_audit = max(now, self._renewed_at + self.settings.lease) < self._audit_until
         with _lock:
-            if self._holds or time.monotonic() - self._used_at < _IDLE_SECONDS:
+            if self._holds or owes_audit or now - self._used_at < _IDLE_SECONDS:
                 return True
             _leases.pop(self.store, None)
             return False

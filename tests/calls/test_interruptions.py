@@ -3,13 +3,15 @@
 import asyncio
 import itertools
 import sys
+import time
 
 import pytest
 from celery.exceptions import SoftTimeLimitExceeded
 
 from celery_antflow import limited_task, mutex
+from celery_antflow.store import hold_lease
 from celery_antflow.stores import store_for
-from tests.harness import wait_until
+from tests.harness import Proxy, wait_until
 
 
 def interrupt_at_call(number, function):
@@ -96,3 +98,17 @@ def test_a_plain_with_in_a_coroutine_is_warned_of(app, caplog):
 
     forgot_async.delay().get()
     assert "use `async with`" in caplog.text
+
+
+def test_a_block_that_ends_in_an_outage_frees_its_mutex_when_the_store_is_back(
+    new_app, shared_redis, closing, monkeypatch
+):
+    monkeypatch.setattr(hold_lease, "_IDLE_SECONDS", 0.1)
+    proxy = closing(Proxy(shared_redis))
+    new_app(antflow_store_url=proxy.url, antflow_lease=300)
+    with mutex("m"):
+        proxy.cut()
+    time.sleep(1)  # The outage outlasts the time for which an idle lease is kept.
+    proxy.heal()
+    with mutex("m", timeout=20) as permit:
+        assert not permit.lost
