@@ -53,7 +53,7 @@ class Shop:
                 SHOP_REDIS_URL=self.redis.url,
                 SHOP_STAND_IN_PORT=str(self._stand_in_port),
             )
-            stand_in = self.start("stand_in", "--port", self._stand_in_port, *stand_in_flags)
+            stand_in = self.start("stand_in", *stand_in_flags)
             spawn = multiprocessing.get_context("spawn")
             self._client = self._stack.enter_context(
                 ProcessPoolExecutor(1, spawn, _set_up_django, (self.env,))
