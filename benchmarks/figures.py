@@ -27,11 +27,13 @@ class Effort:
     def calls(self, count: int) -> int:
         return max(round(count * self.scale), 20)
 
-    def interleave(self, contenders: Mapping[str, Callable[[], T]]) -> dict[str, list[T]]:
+    def interleave(
+        self, contenders: Mapping[str, Callable[[], T]], *, times: int = 1
+    ) -> dict[str, list[T]]:
         """Run each once a round, with another going first each time, so that drift hits all."""
         names = list(contenders)
         outcomes: dict[str, list[T]] = {name: [] for name in names}
-        for turn in range(self.rounds):
+        for turn in range(self.rounds * times):
             first = turn % len(names)
             for name in names[first:] + names[:first]:
                 outcomes[name].append(contenders[name]())

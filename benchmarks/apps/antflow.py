@@ -9,8 +9,8 @@ from benchmarks.apps import HOLD_SECONDS, Config
 from benchmarks.journal import Journal
 from celery_antflow import Semaphore, Snooze, concurrency_limit, install, limited_task
 
-JOB_SECONDS = 4
-POLL_SECONDS = 2
+JOB_SECONDS = 6
+POLL_SECONDS = 3
 API_SECONDS = 0.001
 
 

@@ -21,7 +21,7 @@ def through_mutex(bed: Testbed, count: int) -> None:
 
 
 def measure(effort: Effort) -> Iterator[Figure]:
-    count = effort.calls(2000)
+    count = effort.calls(1000)
     with open_testbed("antflow", has_own_store=True) as bed:
 
         def cpu_seconds() -> float:

@@ -25,7 +25,7 @@ def parked_rate(bed: Testbed, count: int) -> float:
 
 
 def measure(effort: Effort) -> Iterator[Figure]:
-    count = effort.calls(5000)
+    count = effort.calls(1500)
     with open_testbed("antflow") as ours, open_testbed("stock") as stock:
         rates = effort.interleave(
             {
@@ -33,7 +33,9 @@ def measure(effort: Effort) -> Iterator[Figure]:
                 PLAIN: lambda: ours.drain_rate("plain", count),
                 ROOMY: lambda: ours.drain_rate("roomy", count),
                 PARKED: lambda: parked_rate(ours, count),
-            }
+            },
+            # Many short rounds, since a shared machine's speed changes within seconds.
+            times=3,
         )
     for name, target in TARGETS.items():
         against_stock = ratios(rates[name], rates[STOCK])

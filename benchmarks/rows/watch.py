@@ -1,4 +1,4 @@
-"""10,000 remote jobs of 4 s, watched 500 at a time by 4 processes that poll every 2 s."""
+"""10,000 remote jobs of 6 s, watched 500 at a time by 4 processes that poll every 3 s."""
 
 from __future__ import annotations
 

@@ -86,7 +86,7 @@ class ClaimRunner:
         for callback in self._consumer.on_task_message:
             callback(request)
         self._announcer.starting(request, grant)
-        self._slots.run(request, claim.permit)
+        self._slots.run(request, claim.permit, is_awaited="awaited" in grant)
         return None
 
     def _plan(self, claim: Claim, request: Any) -> dict[str, Any] | None:

@@ -25,6 +25,7 @@ class Driver:
         self._hub_thread: int | None = None
         self._is_requested = False
         self._alarm = math.inf
+        self._has_hub_timer = False
         self._is_closed = False
         self._stir = threading.Event()
         self._reader, self._writer = socket.socketpair()
@@ -42,7 +43,7 @@ class Driver:
         hub.add_reader(self._reader, self._on_readable)
         hub.on_tick.add(self._before_poll)
         self._hub, self._hub_thread = hub, threading.get_ident()
-        self._is_requested = False
+        self._is_requested = self._has_hub_timer = False
         self.wake()
 
     def detach(self) -> None:
@@ -77,6 +78,12 @@ class Driver:
             self._alarm = at
             self._stir.set()
 
+    def turn_within(self, seconds: float) -> None:
+        """Like `wake_in` for a few milliseconds, on the hub alone, and without a thread's help."""
+        if not self._has_hub_timer:
+            self._has_hub_timer = True
+            self._hub.call_later(seconds, self._on_hub_timer)
+
     def turn_now(self) -> None:
         with self.lock:
             self._is_requested = False
@@ -85,6 +92,11 @@ class Driver:
     def _turn_on_hub(self) -> None:
         # In a warm shutdown, the pool runs what was left on the hub from a thread of its own.
         if self._is_requested and self.is_on_hub:
+            self.turn_now()
+
+    def _on_hub_timer(self) -> None:
+        self._has_hub_timer = False
+        if self.is_on_hub:
             self.turn_now()
 
     def _before_poll(self) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import logging
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -36,6 +37,11 @@ class Execution:
     ) -> None:
         self.request = request
         self.permit = permit
+        self.began = time.monotonic()
+        #: Seconds in the task's own process, if it returned.
+        self.runtime = 0.0
+        #: Whether its permits are wanted the moment it ends.
+        self.is_awaited = False
         self.error: BaseException | None = None
         #: The pool process that was killed or lost under this call.
         self.doomed_pid: int | None = None
@@ -143,6 +149,7 @@ class Execution:
             if outcome == (False, None, None) and self._was_stopped_by_worker():
                 self._was_cut_short = True
             else:
+                self.runtime = outcome[2] or 0
                 self._celery_hooks["on_success"](outcome, **options)
         finally:
             self._end_job()

@@ -21,6 +21,7 @@ from celery_antflow.worker.claims import Claim
 from celery_antflow.worker.driver import Driver
 from celery_antflow.worker.execution import Execution
 from celery_antflow.worker.outbox import MOST_IN_A_BATCH, Outbox
+from celery_antflow.worker.pacing import Pacing
 from celery_antflow.worker.session import Session
 from celery_antflow.worker.slots import Slots
 
@@ -40,6 +41,7 @@ class Gate:
         self.session: Session | None = None
         self._last_session: Session | None = None
         self._consumer = consumer
+        self._pacing = Pacing()
         self._claims: deque[Claim] = deque()
         self._sent: tuple[Session | None, list[Arrival], int] | None = None
         self._is_leave_sent = False
@@ -97,6 +99,8 @@ class Gate:
         for execution in self.slots.collect():
             self._on_end(execution)
         self._take_reply()
+        if self._is_gathering():
+            return
         plain = self._exchange()
         self._take_reply()
         # Last, since the solo pool runs a task here and now.
@@ -104,6 +108,24 @@ class Gate:
             self.session.start_plain(plain)
         self._start_claims()
         self._plan_next_turn()
+
+    def _is_gathering(self) -> bool:
+        """Tell whether what there is to send can wait for more, and if so set an alarm.
+
+        Not at the end of a burst, nor once the last batch is over and the next fills every slot.
+        """
+        session, seconds = self.session, self._pacing.seconds_left
+        if seconds <= 0 or not session or not self.driver.is_on_hub:
+            return False
+        if session.plain or self._claims or self._was_woken or self.slots.needs_another_look:
+            return False
+        if self.outbox and not (session.limited or self._may_have_ready):
+            return False
+        can_fill_slots = self._may_have_ready or len(session.limited) >= self._free_slots()
+        if can_fill_slots and self.slots.latest_start < self._pacing.last_exchange:
+            return False
+        self.driver.turn_within(seconds)
+        return True
 
     def _on_wake(self) -> None:
         self._was_woken = True
@@ -118,6 +140,8 @@ class Gate:
         if permit := execution.permit:
             leave = {"id": permit.call_id, "token": f"{permit.token:016d}", **execution.leave()}
             self.outbox.leaves.append(leave)
+            is_awaited = execution.is_awaited and not self._may_have_ready
+            self._pacing.after_call(execution.runtime, is_awaited=is_awaited)
         elif execution.snooze is not None:
             self._snooze_plain(execution.request, execution.snooze)
 
@@ -152,7 +176,7 @@ class Gate:
         is_due = arrivals or self.outbox or self._was_woken or (asked and self._may_have_ready)
         if is_due or not self.link.has_told(routes) or (session and session.must_confirm):
             self._was_woken = False
-            arguments = {"slots": asked, **self.outbox.take()}
+            arguments: dict[str, Any] = {"slots": asked, **self.outbox.take()}
             if self.link.needs_audit:
                 self.link.needs_audit = False
                 arguments["audit"] = self._tokens()
@@ -161,7 +185,9 @@ class Gate:
             if confirmed := session and session.receipts.take_confirmed(4 * MOST_IN_A_BATCH):
                 arguments["confirm"] = confirmed
             self._sent, self._is_leave_sent = (session, arrivals, asked), "leave" in arguments
+            self._pacing.before_exchange(max(len(arrivals), len(arguments.get("leave", ()))))
             self.link.send(Batch(arguments, [arrival.message for arrival in arrivals], routes))
+            self._pacing.after_exchange()
         return plain
 
     def _permits(self) -> list[Permit]:
@@ -208,11 +234,11 @@ class Gate:
             arrivals = []
         elif arrivals:
             self._refused_at = None
+        if arrivals and session and session is self.session:
+            session.receipts.ack(arrivals, fields["entered"])
         fresh = {}
         for arrival, is_new in zip(arrivals, fields["entered"], strict=True):
             self.slots.forget(arrival.request)
-            if session and session is self.session:
-                session.receipts.ack(arrival, is_copy=not is_new)
             internals.divert_acks(arrival.request)
             if is_new:
                 fresh[arrival.record["id"]] = arrival

@@ -7,11 +7,14 @@ import functools
 import logging
 import os
 import signal
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Sequence
+from types import TracebackType
 from typing import Any
 
 import celery
 from billiard.pool import ApplyResult, Pool
+from celery.app import trace
 from celery.concurrency.asynpool import AsynPool
 from celery.utils.functional import noop
 from celery.utils.imports import symbol_by_name
@@ -19,6 +22,7 @@ from celery.worker import request as request_module
 from celery.worker import state, strategy
 from celery.worker.consumer import Consumer
 from celery.worker.request import Request
+from kombu.transport.redis import QoS as RedisQoS
 
 from celery_antflow.errors import ConfigurationError
 
@@ -31,6 +35,8 @@ _RELIED_ON = (
     ),
     (Consumer, "_restore_prefetch_count_after_connection_restart add_task_queue cancel_task_queue"),
     (ApplyResult, "_write_to accepted discard"),
+    (RedisQoS, "pipe_or_acquire _remove_from_indices"),
+    (trace, "ExceptionInfo"),
     (Pool, "_process_by_pid"),
     (AsynPool, "_event_process_exit"),
     (request_module, "create_request_cls"),
@@ -98,18 +104,32 @@ def divert_acks(request: Any, on_reject: Callable[..., None] = noop) -> None:
     request._on_ack, request._on_reject = noop, on_reject
 
 
-def ack_now(consumer: Any, message: Any) -> bool:
+def ack_now(consumer: Any, messages: Sequence[Any]) -> bool:
     """Ack without waiting for a turn of the event loop. False if the connection has gone."""
     try:
-        message.ack()
-        if not consumer._maximum_prefetch_restored:
-            consumer._restore_prefetch_count_after_connection_restart(None)
+        if len(messages) > 1 and isinstance(getattr(messages[0].channel, "qos", None), RedisQoS):
+            _ack_in_one_round_trip(messages[0].channel.qos, messages)
+        for message in messages:
+            if not message.acknowledged:
+                message.ack()
+            if not consumer._maximum_prefetch_restored:
+                consumer._restore_prefetch_count_after_connection_restart(None)
     except Exception as error:
         logger.info(
             "Could not ack a message that the store has; its copy will be ignored: %r", error
         )
         return False
     return True
+
+
+def _ack_in_one_round_trip(qos: Any, messages: Sequence[Any]) -> None:
+    with qos.pipe_or_acquire() as pipe:
+        for message in messages:
+            qos._remove_from_indices(message.delivery_tag, pipe)
+        pipe.execute()
+    for message in messages:
+        super(RedisQoS, qos).ack(message.delivery_tag)
+        message._state = "ACK"
 
 
 def context_of(request: Any) -> Any:
@@ -183,6 +203,23 @@ def notice_deaths_at_once(pool: Any) -> None:
             hub.call_later(pause, look_until_reaped, hub, process, pause * 2)
 
     processes._event_process_exit = look_until_reaped
+
+
+@functools.cache
+def skip_tracebacks_of(signal_type: type[BaseException]) -> None:
+    """Celery copies and formats the whole traceback of an `Ignore` twice, and sends it to the main
+    process, where nobody reads it. That would be over half the cost of a snooze."""
+    describe = trace.ExceptionInfo
+    frame = sys._getframe()
+    stub = TracebackType(None, frame, frame.f_lasti, frame.f_lineno)
+
+    def describe_briefly(exc_info: Any = None, **options: Any) -> Any:
+        error_type, error, _ = sys.exc_info()
+        if exc_info is None and isinstance(error, signal_type):
+            exc_info = (error_type, error, stub)
+        return describe(exc_info, **options)
+
+    trace.ExceptionInfo = describe_briefly
 
 
 def kill(process: Any) -> None:

@@ -27,11 +27,17 @@ class Receipts:
         self._acked: deque[tuple[float, str]] = deque()
         self._extra_prefetch = 0
 
-    def ack(self, arrival: Arrival, *, is_copy: bool) -> None:
-        request, now = arrival.request, time.monotonic()
+    def ack(self, arrivals: list[Arrival], are_new: list[bool]) -> None:
         # A plain task that snoozes has been acked by Celery, or is about to be.
-        if request.acknowledged or not internals.ack_now(self._consumer, request.message):
-            return
+        owed = [
+            pair for pair in zip(arrivals, are_new, strict=True) if not pair[0].request.acknowledged
+        ]
+        if internals.ack_now(self._consumer, [arrival.request.message for arrival, _ in owed]):
+            for arrival, is_new in owed:
+                self._note_ack(arrival, is_copy=not is_new)
+
+    def _note_ack(self, arrival: Arrival, *, is_copy: bool) -> None:
+        request, now = arrival.request, time.monotonic()
         # Redis puts back a message that is held too long, and then an ack does not remove it.
         may_have_copy = (
             is_copy

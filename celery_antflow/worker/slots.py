@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -46,8 +47,14 @@ class Slots:
     def permits(self) -> list[Permit]:
         return [each.permit for each in list(self._running) if each.permit]
 
-    def run(self, request: Any, permit: Permit | None = None) -> None:
+    @property
+    def latest_start(self) -> float:
+        """Of the calls that are still here, on the monotonic clock."""
+        return next(reversed(self._running)).began if self._running else -math.inf
+
+    def run(self, request: Any, permit: Permit | None = None, *, is_awaited: bool = False) -> None:
         execution = Execution(request, self._consumer.pool, permit, self._on_end)
+        execution.is_awaited = is_awaited
         self._running[execution] = None
         if permit:
             self._limited_by_task_id[request.id] = execution

@@ -13,6 +13,7 @@ from typing import Any
 import click
 from celery import bootsteps, signals
 
+from celery_antflow.calls.snooze import Snooze
 from celery_antflow.errors import ConfigurationError
 from celery_antflow.store import hold_lease
 from celery_antflow.store.identity import become_worker, cease_to_be_worker
@@ -60,6 +61,7 @@ class GateStep(bootsteps.StartStopStep):
         worker = become_worker(consumer.hostname, self.settings.worker_group)
         self.gate = Gate(consumer, self.settings, worker)
         self._has_started = False
+        internals.skip_tracebacks_of(Snooze)
         signals.worker_process_shutdown.connect(_close_leases)
         consumer.antflow = self
         consumer.on_task_request = self.gate.submit

@@ -39,7 +39,8 @@ def test_a_function_limit_is_reached_and_never_passed(site):
     latch().open()
     get_all(results)
     assert site.spans("pair").peak() == 2
-    assert status(results[-1].id) is None
+    # A call leaves the store a moment after its result is stored.
+    wait_until(lambda: status(results[-1].id) is None)
 
 
 def test_one_tenants_backlog_holds_up_neither_another_tenant_nor_a_plain_task(site):

@@ -21,6 +21,15 @@ def test_a_leave_hands_the_same_worker_its_next_call(rig):
     assert [claim["id"] for claim in worker.finish("c0")["claims"]] == ["c1"]
 
 
+def test_a_grant_says_whether_its_leave_is_awaited(rig):
+    rig.worker().enter(
+        call("alone", mutex("a")),
+        call("skipping", mutex("b"), on_conflict="skip"),
+        *calls(2, mutex()),
+    )
+    assert [grant["id"] for grant in rig.grants if "awaited" in grant] == ["skipping", "c0"]
+
+
 def test_light_calls_do_not_overtake_a_heavy_one(rig):
     worker = rig.worker()
     worker.enter(call("first", semaphore(3)), call("heavy", semaphore(3, cost=3)))

@@ -138,12 +138,17 @@ end
 -- What the process that runs or ends the call is told.
 function Call.grant(call)
   local slots, slot = {}, nil
+  local is_awaited = call.drops_rivals
   for _, need in ipairs(call.needs) do
-    if need.held == 'active' then slots[need.id], slot = need.slot, need.slot end
+    if need.held == 'active' then
+      local limit = Limit.of(need)
+      slots[need.id], slot = need.slot, need.slot
+      is_awaited = is_awaited or limit.waiting or limit.urgent
+    end
   end
   return {
     id = call.id, token = call.token, slots = slots, slot = slot, task_id = call.task_id,
-    name = call.name, snoozes = call.snoozes, again = call.again, waited = call.told and true,
+    name = call.name, snoozes = call.snoozes, again = call.again, awaited = is_awaited and true,
     fate = call.fate, limit = call.fate_limit, size = call.fate_size,
     unplanned = call.unplanned and {late = call.late, route = call.route},
   }

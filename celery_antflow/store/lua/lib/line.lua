@@ -94,7 +94,7 @@ function Line.advance(call)
       Permits.grant(call, need)
     end
   end
-  call.conflict = nil
+  if call.conflict then call.conflict, call.drops_rivals = nil, true end
   if call.seat then Urgent.try(call) else Ready.add(call) end
 end
 
