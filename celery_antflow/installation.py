@@ -9,6 +9,7 @@ from celery import _state
 from celery_antflow.pipeline.setup import install_pipeline_support
 from celery_antflow.stores import is_installed, mark_installed
 from celery_antflow.tasks.setup import install_task_support
+from celery_antflow.worker import internals
 from celery_antflow.worker.remote import register_commands
 from celery_antflow.worker.step import FLAGS, GateStep
 
@@ -20,6 +21,7 @@ def install(app: Any) -> None:
     """
     if is_installed(app):
         return
+    internals.check(internals.WRAPPED)
     mark_installed(app)
     _serve_other_threads(app)
     install_task_support(app)

@@ -59,6 +59,12 @@ def list_calls(
     return list(itertools.islice(walk_calls(limit, state, offset=offset, app=app), count))
 
 
+def holders_of(limit: LimitStatus, most: int, app: Celery | None) -> list[CallStatus]:
+    # Some that were counted may have left since, and waiters follow the holders in the listing.
+    calls = list_calls(limit.id, count=min(limit.holders, most), app=app)
+    return [call for call in calls if limit.id in call.holds]
+
+
 def walk_calls(
     limit: str | None = None,
     state: State | None = None,

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from celery import Celery
 
 from celery_antflow.monitor.names import check_limit, is_limit
-from celery_antflow.monitor.seeing import list_calls, overview_of, status
+from celery_antflow.monitor.seeing import holders_of, overview_of, status
 from celery_antflow.monitor.views import CallStatus, LimitStatus
 
 _MOST_LIMITS = 8
@@ -58,8 +58,7 @@ def why(subject: str, *, app: Celery | None = None) -> Explanation | None:
     leads_to: dict[str, list[str]] = {}
     for limit_id in itertools.islice(_each_once(to_visit), _MOST_LIMITS):
         for limit in map(LimitStatus.from_record, overview.limits_named(limit_id)):
-            count = min(limit.holders, _MOST_HOLDERS)
-            holders = list_calls(limit.id, count=count, app=app)
+            holders = holders_of(limit, _MOST_HOLDERS, app)
             holdings.append(Holding(limit, tuple(holders)))
             stuck = [it for holder in holders for it in blocks_of[holder.task_id] if it.limit]
             blocks += [block for block in stuck if block not in blocks]

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from celery import Task
+from celery.app.annotations import resolve_all
 from celery.app.task import Context
 
 from celery_antflow.calls import running
@@ -96,12 +97,17 @@ def _call_directly(
 
 
 def _annotated(task_class: Any, annotation: object) -> Declaration:
-    if not isinstance(annotation, Mapping):
-        raise ConfigurationError(
-            f"The antflow annotation of {task_class.name} must be a dict of options, such as "
-            f"{{'concurrency': 4}}, not {annotation!r}."
-        )
+    # Celery leaves only the last that it finds, so one for "*" would hide the task's own.
+    found = resolve_all(task_class.app.annotations, task_class) if task_class.__bound__ else ()
+    options: dict[str, Any] = {}
+    for given in [*(each.get("antflow", {}) for each in found), annotation]:
+        if not isinstance(given, Mapping):
+            raise ConfigurationError(
+                f"The antflow annotation of {task_class.name} must be a dict of options, such as "
+                f"{{'concurrency': 4}}, not {given!r}."
+            )
+        options.update(given)
     if declared := vars(task_class).get("antflow_declaration"):
-        return Declaration({**declared.options, **annotation}, declared.arguments)
+        return Declaration({**declared.options, **options}, declared.arguments)
     is_bound = not isinstance(inspect.getattr_static(task_class, "run"), staticmethod)
-    return Declaration(annotation, Arguments(task_class.run, is_bound=is_bound))
+    return Declaration(options, Arguments(task_class.run, is_bound=is_bound))

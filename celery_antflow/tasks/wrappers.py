@@ -1,4 +1,4 @@
-"""The four methods of Celery that this package wraps.
+"""The methods of Celery that this package wraps.
 
 Signals cannot do this work: `apply()` sends none before it drops unknown options, and an error
 in `before_task_publish` is only logged, so a call with a bad limit would be sent without it.
@@ -10,6 +10,7 @@ import functools
 from typing import Any
 
 from celery import Celery, Task, states
+from celery.app.routes import Router
 from celery.app.task import Context
 from celery.exceptions import TaskRevokedError
 from celery.result import EagerResult
@@ -35,6 +36,7 @@ def wrap_celery() -> None:
     Task.bind = classmethod(_wrap_bind(Task.bind.__func__))
     Task.apply = _wrap_apply(Task.apply)
     Celery.send_task = _wrap_send_task(Celery.send_task)
+    Router.route = _wrap_route(Router.route)
     Context.as_execution_options = _wrap_execution_options(Context.as_execution_options)
 
 
@@ -64,6 +66,17 @@ def _wrap_send_task(original: Any) -> Any:
         return original(self, name, *args, **options)
 
     return send_task
+
+
+def _wrap_route(original: Any) -> Any:
+    @functools.wraps(original)
+    def route(self: Any, *args: Any, **kwargs: Any) -> Any:
+        # An entry of `task_routes` can hold any option of a call.
+        options = original(self, *args, **kwargs)
+        move_limits_to_headers(options)
+        return options
+
+    return route
 
 
 def _wrap_apply(original: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Every use of what Celery, kombu and billiard keep private, and a check that it is still there."""
+"""The gate's use of what Celery, kombu and billiard keep private, and a check that it is there."""
 
 from __future__ import annotations
 
@@ -8,13 +8,17 @@ import logging
 import os
 import signal
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from types import TracebackType
 from typing import Any
 
 import celery
 from billiard.pool import ApplyResult, Pool
 from celery.app import trace
+from celery.app.amqp import AMQP
+from celery.app.routes import Router
+from celery.app.task import Context
+from celery.app.trace import TraceInfo
 from celery.concurrency.asynpool import AsynPool
 from celery.utils.functional import noop
 from celery.utils.imports import symbol_by_name
@@ -45,10 +49,19 @@ _RELIED_ON = (
 )
 
 
-def check() -> None:
+#: What `install` wraps in every process, in `tasks/wrappers.py` and `pipeline/`.
+WRAPPED = (
+    (Context, "as_execution_options"),
+    (Router, "route"),
+    (TraceInfo, "handle_error_state"),
+    (AMQP, "send_task_message"),
+)
+
+
+def check(relied_on: Iterable[tuple[Any, str]] = _RELIED_ON) -> None:
     missing = [
         f"{owner.__name__}.{name}"
-        for owner, names in _RELIED_ON
+        for owner, names in relied_on
         for name in names.split()
         if not hasattr(owner, name)
     ]

@@ -5,8 +5,8 @@ import pkgutil
 
 from tests.harness import make_app
 
-app = make_app()
-
 if removed := os.environ.get("REMOVE"):
     owner, _, name = removed.rpartition(".")
     delattr(pkgutil.resolve_name(owner), name)
+
+app = make_app()

@@ -89,7 +89,13 @@ def test_a_queue_added_while_a_worker_runs_gets_its_parked_calls(make_site):
     assert site.spans("work").order("n") == [0, 1]
 
 
-@pytest.mark.parametrize("internal", ["celery.worker.request:Request._announce_revoked"])
+@pytest.mark.parametrize(
+    "internal",
+    [
+        "celery.worker.request:Request._announce_revoked",
+        "celery.app.trace:TraceInfo.handle_error_state",
+    ],
+)
 def test_a_worker_refuses_a_celery_that_lacks_what_it_relies_on(make_site, internal):
     site = make_site("strange_celery")
     worker = site.start_worker(env={"REMOVE": internal}, wait=False)

@@ -1,6 +1,9 @@
+import dataclasses
+
 import pytest
 
 from celery_antflow import ConfigurationError, control
+from celery_antflow.monitor.seeing import holders_of
 from celery_antflow.needs import Need
 from tests.monitor.parking import mutex, semaphore
 
@@ -100,3 +103,9 @@ def test_the_work_for_a_page_does_not_grow_with_the_backlog(app, gate, shared_re
 def test_bad_filters_are_refused(app, arguments, complaint):
     with pytest.raises(ConfigurationError, match=complaint):
         control.list(**arguments, app=app)
+
+
+@pytest.mark.usefixtures("crowd")
+def test_a_waiter_is_not_taken_for_a_holder_that_has_just_left(app):
+    limit = next(limit for limit in control.limits(app=app) if limit.id == "mutex:z")
+    assert task_ids(holders_of(dataclasses.replace(limit, holders=2), 5, app)) == "a"

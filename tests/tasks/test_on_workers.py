@@ -9,6 +9,7 @@ from decimal import Decimal
 
 import pytest
 from celery import chord, group
+from celery.app.routes import MapRoute, Router
 
 from celery_antflow import ConfigurationError, mutex, status
 from tests.harness import Process, Site, get_all, latch, stays, wait_until
@@ -67,6 +68,13 @@ def test_each_link_of_a_canvas_has_its_own_limits_and_no_others(site):
         "body": ["semaphore:db"],
         "last": ["mutex:last", "semaphore:db"],
     }
+
+
+def test_a_routes_limits_add_to_the_calls_own(site):
+    router = Router([MapRoute({"plain": {"mutex": "routed"}})], site.app.amqp.queues, app=site.app)
+    latch().open()
+    result = site.app.send_task("plain", ["routed"], router=router, semaphore=site.tasks.db)
+    assert result.get(timeout=30) == ["mutex:routed", "semaphore:db"]
 
 
 def test_beat_sends_an_entrys_limits(site, tmp_path):

@@ -167,6 +167,12 @@ def test_annotations_limit_someone_elses_task(new_app, registered):
     assert ids(app.tasks["pkg.send"], "acme") == ["mutex:send-prod", "task:pkg.send"]
 
 
+def test_an_annotation_for_all_tasks_adds_to_a_tasks_own(new_app):
+    annotations = {"t": {"antflow": {"mutex": "m"}}, "*": {"antflow": {"concurrency": 9}}}
+    task = new_app(task_annotations=annotations).task(deploy, name="t", lazy=False, shared=False)
+    assert ids(task, "acme") == ["mutex:m", "task:t"]
+
+
 def test_an_annotation_beats_the_decorator_option_by_option(new_app):
     app = new_app(task_annotations={"t": {"antflow": {"concurrency": 9}}})
     task = limited_task(app=app, name="t", concurrency=1, mutex="m")(deploy)

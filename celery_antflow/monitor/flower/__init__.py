@@ -15,7 +15,7 @@ from tornado import template, web
 from celery_antflow.errors import AntflowError
 from celery_antflow.monitor import wording
 from celery_antflow.monitor.runs import runs
-from celery_antflow.monitor.seeing import limits, list_calls
+from celery_antflow.monitor.seeing import holders_of, limits
 
 _PAGE_SIZE = 50
 _MOST_HOLDERS = 5
@@ -72,10 +72,7 @@ def _look(app: Celery, page: int) -> dict[str, Any]:
     found = limits(offset=(page - 1) * _PAGE_SIZE, count=_PAGE_SIZE + 1, app=app)
     return {
         "error": None,
-        "limits": [
-            (limit, list_calls(limit.id, count=min(limit.holders, _MOST_HOLDERS), app=app))
-            for limit in found[:_PAGE_SIZE]
-        ],
+        "limits": [(limit, holders_of(limit, _MOST_HOLDERS, app)) for limit in found[:_PAGE_SIZE]],
         "has_more": len(found) > _PAGE_SIZE,
         "runs": runs(count=_MOST_RUNS, app=app),
     }
