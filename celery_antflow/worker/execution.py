@@ -99,7 +99,9 @@ class Execution:
         return process is not None and process.exitcode is None
 
     def withdraw_if_unsent(self) -> None:
-        if internals.is_job(self._handle) and internals.withdraw_if_unsent(self._handle):
+        if internals.is_job(self._handle) and internals.withdraw_if_unsent(
+            self._pool, self._handle
+        ):
             self._end()
 
     def fence(self) -> bool:

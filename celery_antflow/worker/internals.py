@@ -241,16 +241,18 @@ def kill(process: Any) -> None:
             os.kill(process.pid, signal.SIGKILL)
 
 
-def withdraw_if_unsent(job: Any) -> bool:
+def withdraw_if_unsent(pool: Any, job: Any) -> bool:
     """Once the event loop has stopped: take back a job that no process was given, or track it.
 
-    On a reconnect the pool forgets every job that it has not seen accepted, though one that it
-    has written to a process still runs.
+    On a reconnect the pool forgets every job that it has not seen accepted, and in Celery 5.5
+    all others too, though one that it has written to a process still runs.
     """
-    if job.accepted() or job.ready():
+    if job.ready():
         return False
-    if job._write_to is None:
+    if job._write_to is None and not job.accepted():
         job.discard()
         return True
     job._cache[job._job] = job
+    if job._write_to is not None and pool._pool and job._write_to.exitcode is None:
+        pool._pool._busy_workers.add(job._write_to.inqW_fd)
     return False
