@@ -1,5 +1,6 @@
 import contextlib
 import os
+import signal
 
 import pytest
 from celery.contrib.pytest import (  # noqa: F401 - fixtures
@@ -18,6 +19,9 @@ from tests.harness import RedisServer, Site
 # These beat an app's settings, and would send the tests to the developer's own servers.
 for variable in [name for name in os.environ if name.startswith("CELERY_")]:
     del os.environ[variable]
+
+# A shell starts a background job with SIGINT ignored, which commands under test would inherit.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_addoption(parser):

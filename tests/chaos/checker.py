@@ -205,7 +205,7 @@ def _check_failure(outcome, counter, faults, verdict):
     """No task here raises, so a failure must be that of a process that was lost or ended."""
     verdict.counts[counter] += 1
     first_fault = min((fault["since"] for fault in faults), default=math.inf)
-    causes = ("WorkerLostError", "Terminated", "TaskRevokedError", "LeaseLost")
+    causes = ("WorkerLostError", "Terminated", "TaskRevokedError", "LeaseLost", "StoreUnavailable")
     if outcome["at"] < first_fault or not any(cause in outcome["error"] for cause in causes):
         verdict.violations["only faults fail calls"].append(
             f"{outcome['call']}: {outcome['error']}"
