@@ -123,6 +123,8 @@ def in_order(needs: Iterable[Need]) -> tuple[Need, ...]:
             f"This call takes {len(merged)} limits and the bound is {MAX_LIMITS_PER_CALL}; "
             "use fewer, wider limits."
         )
+    if len(merged) < 2:
+        return tuple(merged.values())
     return tuple(sorted(merged.values(), key=_place_in_order))
 
 

@@ -84,12 +84,13 @@ def compare(effort: Effort, shape: str, few: int, is_keyed: bool) -> Iterator[Fi
         overhead = (store_bytes(long) - store_before) / added - message_bytes(long)
         idle = idle_commands_a_second(long, _IDLE_SECONDS * min(1, 4 * effort.scale))
 
-        sample = effort.calls(300)
+        sample = effort.calls(150)
         gaps = effort.interleave(
             {
                 "short": lambda: hand_over_ms(short, sample),
                 "long": lambda: hand_over_ms(long, sample),
-            }
+            },
+            times=3,
         )
         # These two go on in batches for as long as the backlog lasts.
         if is_keyed:
@@ -98,6 +99,7 @@ def compare(effort: Effort, shape: str, few: int, is_keyed: bool) -> Iterator[Fi
             control.purge(LINE, app=long.app)
         time.sleep(3)
         script_times += script_times_ms(long)
+        scripts = long.store.client.info("commandstats")["cmdstat_evalsha"]
 
     growth = ratios(gaps["long"], gaps["short"])
     yield Figure(f"{shape}: hand-over, against {few:,} waiters", growth, "times", ("at most", 1.2))
@@ -109,7 +111,9 @@ def compare(effort: Effort, shape: str, few: int, is_keyed: bool) -> Iterator[Fi
     )
     slowest = max(script_times, default=_SLOW_MICROSECONDS / 1000)
     yield Figure(f"{shape}: slowest script", [slowest], "ms", ("at most", 10))
-    yield Figure(f"{shape}: scripts over 10 ms", [sum(each > 10 for each in script_times)])
+    too_slow = sum(each > 10 for each in script_times)
+    yield Figure(f"{shape}: scripts over 10 ms", [too_slow], f"of {scripts['calls']:,}")
+    yield Figure(f"{shape}: mean script", [scripts["usec_per_call"] / 1000], "ms")
 
 
 def measure(effort: Effort) -> Iterator[Figure]:
