@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,8 +11,11 @@ from celery.exceptions import TaskRevokedError
 from celery.worker import state
 
 from celery_antflow.permit import Permit
+from celery_antflow.store.lease import Lease
+from celery_antflow.store.link import Reply
 from celery_antflow.worker import endings, internals
 from celery_antflow.worker.announcer import Announcer
+from celery_antflow.worker.arrivals import Arrival
 from celery_antflow.worker.execution import describe
 from celery_antflow.worker.messages import unpack
 from celery_antflow.worker.planning import missing_plan
@@ -33,6 +37,23 @@ class Claim:
 
     def leave(self, how: str, **fields: Any) -> dict[str, Any]:
         return {"id": self.grant["id"], "token": self.grant["token"], "how": how, **fields}
+
+
+def claims_in(
+    reply: Reply, lease: Lease, fresh: Mapping[str, Arrival], is_same_session: bool
+) -> Iterator[Claim]:
+    """The store sends no message for a call that is `fresh`: entered by the same batch."""
+    messages = iter(reply.messages)
+    for grant in reply.fields["claims"]:
+        claim = Claim(grant, lease.permit(grant, reply.epoch))
+        arrival = fresh.get(grant["id"])
+        if grant.get("attached"):
+            claim.message = next(messages)
+        elif arrival and is_same_session and not arrival.request.time_start:
+            claim.request = arrival.request
+        elif arrival:
+            claim.message = arrival.message
+        yield claim
 
 
 class ClaimRunner:

@@ -5,29 +5,23 @@ Other threads only append to its queues and wake the driver. All else happens in
 
 from __future__ import annotations
 
-import logging
 import math
-import time
 from collections import deque
 from typing import Any
 
 from celery_antflow.permit import Permit
 from celery_antflow.settings import Settings
 from celery_antflow.store.identity import WorkerIdentity
-from celery_antflow.store.link import Batch, Link, Reply, WorkerLease
-from celery_antflow.worker import internals
+from celery_antflow.store.link import Batch, Link, WorkerLease
+from celery_antflow.worker import internals, refusal
 from celery_antflow.worker.arrivals import Arrival, needs_store
-from celery_antflow.worker.claims import Claim
+from celery_antflow.worker.claims import Claim, claims_in
 from celery_antflow.worker.driver import Driver
 from celery_antflow.worker.execution import Execution
 from celery_antflow.worker.outbox import MOST_IN_A_BATCH, Outbox
 from celery_antflow.worker.pacing import Pacing
 from celery_antflow.worker.session import Session
 from celery_antflow.worker.slots import Slots
-
-logger = logging.getLogger("celery_antflow")
-
-_PAUSE_AFTER_REFUSAL = 1.0
 
 
 class Gate:
@@ -47,9 +41,8 @@ class Gate:
         self._is_leave_sent = False
         self._may_have_ready = False
         self._was_woken = False
-        self._is_turn_of_claims = False
         self._seats = 0
-        self._refused_at: float | None = None
+        self._refusal = refusal.Refusal()
 
     @property
     def is_flushed(self) -> bool:
@@ -155,9 +148,7 @@ class Gate:
         return self.slots.free - len(self._claims) - self._seats - asked
 
     def _can_enter(self) -> bool:
-        return not self._sent and (
-            self._refused_at is None or time.monotonic() > self._refused_at + _PAUSE_AFTER_REFUSAL
-        )
+        return not self._sent and self._refusal.may_try
 
     def _exchange(self) -> int:
         """Share out the free slots, and tell the store. Returns how many go to plain tasks."""
@@ -166,7 +157,9 @@ class Gate:
         if session:
             free = max(self._free_slots(), 0)
             may_claim = not self._sent and (self._may_have_ready or bool(self.outbox.leaves))
-            plain, arrivals = self._share_out(session, free, may_claim)
+            plain, arrivals = session.share_out(
+                free, can_enter=self._can_enter(), may_claim=may_claim
+            )
             asked = free - plain
         routes = session.routes.all if session else []
         if self._sent:
@@ -198,26 +191,6 @@ class Gate:
         leaving = {leave["id"]: leave["token"] for leave in self.outbox.leaves}
         return leaving | {permit.call_id: f"{permit.token:016d}" for permit in self._permits()}
 
-    def _share_out(self, session: Session, free: int, may_claim: bool) -> tuple[int, list[Arrival]]:
-        """Prefetched calls go in order of arrival, and plain ones take turns with claims."""
-        plain = 0
-        arrivals: list[Arrival] = []
-        can_enter = self._can_enter()
-        for _ in range(free):
-            is_limited = session.is_next_limited(
-                plain, can_enter and len(arrivals) < MOST_IN_A_BATCH
-            )
-            if is_limited is None:
-                break
-            if is_limited:
-                arrivals += session.take_arrival()
-            elif may_claim and self._is_turn_of_claims:
-                self._is_turn_of_claims = False
-            else:
-                plain += 1
-                self._is_turn_of_claims = True
-        return plain, arrivals
-
     def _take_reply(self) -> None:
         reply = self.link.take_reply()
         if not reply or not self._sent:
@@ -230,47 +203,36 @@ class Gate:
                 permit.taken_back |= permit.call_id in disowned
             self.slots.fence()
         if "refusal" in fields:
-            self._on_refusal(fields["refusal"], session, arrivals)
+            self._refusal.note(fields["refusal"])
+            self._put_back(session, arrivals)
             arrivals = []
         elif arrivals:
-            self._refused_at = None
-        if arrivals and session and session is self.session:
-            session.receipts.ack(arrivals, fields["entered"])
-        fresh = {}
-        for arrival, is_new in zip(arrivals, fields["entered"], strict=True):
-            self.slots.forget(arrival.request)
-            internals.divert_acks(arrival.request)
-            if is_new:
-                fresh[arrival.record["id"]] = arrival
-        self._take_claims(reply, fresh, is_same_session=session is self.session)
+            self._refusal.end()
+        fresh = self._let_go(session, arrivals, fields["entered"])
+        for claim in claims_in(reply, self.link.lease, fresh, session is self.session):
+            if "fate" in claim.grant:
+                self._run(claim)
+            else:
+                self._claims.append(claim)
         if self.session:
             for news in fields["news"]:
                 self.session.announcer.waiting(news)
 
-    def _take_claims(self, reply: Reply, fresh: dict[str, Arrival], is_same_session: bool) -> None:
-        messages = iter(reply.messages)
-        for grant in reply.fields["claims"]:
-            claim = Claim(grant, self.link.lease.permit(grant, reply.epoch))
-            arrival = fresh.get(grant["id"])
-            if grant.get("attached"):
-                claim.message = next(messages)
-            elif arrival and is_same_session and not arrival.request.time_start:
-                claim.request = arrival.request
-            elif arrival:
-                claim.message = arrival.message
-            if "fate" in grant:
-                self._run(claim)
-            else:
-                self._claims.append(claim)
+    def _let_go(
+        self, session: Session | None, arrivals: list[Arrival], are_new: list[bool]
+    ) -> dict[str, Arrival]:
+        """Ack calls that the store now has. Returns those that were not copies, by id."""
+        if arrivals and session and session is self.session:
+            session.receipts.ack(arrivals, are_new)
+        fresh = {}
+        for arrival, is_new in zip(arrivals, are_new, strict=True):
+            self.slots.forget(arrival.request)
+            internals.divert_acks(arrival.request)
+            if is_new:
+                fresh[arrival.record["id"]] = arrival
+        return fresh
 
-    def _on_refusal(self, error: str, session: Session | None, arrivals: list[Arrival]) -> None:
-        if self._refused_at is None:
-            logger.error(
-                "The store is full (%s), so limited calls stay with the broker. Raise its "
-                "maxmemory, or drop waiting calls with `celery antflow purge`.",
-                error.rstrip("."),
-            )
-        self._refused_at = time.monotonic()
+    def _put_back(self, session: Session | None, arrivals: list[Arrival]) -> None:
         for arrival in reversed(arrivals):
             if "delay" in arrival.record:
                 self.outbox.snoozers.appendleft(arrival)
@@ -290,15 +252,15 @@ class Gate:
         session = self.session
         if self.slots.needs_another_look:
             self.driver.wake_in(0.01)
-        if self._refused_at is not None:
-            self.driver.wake_in(_PAUSE_AFTER_REFUSAL)
+        if self._refusal.stands:
+            self.driver.wake_in(refusal.PAUSE)
         if not self._sent and (
             self.outbox or self._was_woken or (self.outbox.snoozers and self._can_enter())
         ):
             self.driver.wake()
         if not session:
             return
-        is_stuck = self.link.is_failing or self._refused_at is not None
+        is_stuck = self.link.is_failing or self._refusal.stands
         session.receipts.make_room(len(session.limited) if is_stuck else 0)
         has_work = (
             session.plain

@@ -12,6 +12,7 @@ from celery_antflow.worker import endings
 from celery_antflow.worker.announcer import Announcer
 from celery_antflow.worker.arrivals import Arrival, make_arrival
 from celery_antflow.worker.claims import ClaimRunner
+from celery_antflow.worker.outbox import MOST_IN_A_BATCH
 from celery_antflow.worker.receipts import Receipts
 from celery_antflow.worker.routes import Routes
 from celery_antflow.worker.slots import Slots
@@ -33,6 +34,7 @@ class Session:
         self.limited: deque[tuple[float, Any]] = deque()
         self._worker = worker
         self._slots = slots
+        self._is_turn_of_claims = False
 
     @property
     def seconds_to_confirm(self) -> float | None:
@@ -46,24 +48,37 @@ class Session:
     def receive(self, request: Any, is_limited: bool) -> None:
         (self.limited if is_limited else self.plain).append((time.monotonic(), request))
 
-    def is_next_limited(self, plain_taken: int, can_enter: bool) -> bool | None:
-        """Tell of which kind the oldest request is, or None if there is none."""
-        has_limited = can_enter and bool(self.limited)
-        if plain_taken >= len(self.plain):
-            return has_limited or None
-        return has_limited and self.limited[0][0] < self.plain[plain_taken][0]
+    def share_out(
+        self, free: int, *, can_enter: bool, may_claim: bool
+    ) -> tuple[int, list[Arrival]]:
+        """Return how many free slots go to plain tasks, and the calls to enter with the others.
+
+        Prefetched calls go in order of arrival, and plain ones take turns with claims.
+        """
+        plain = 0
+        arrivals: list[Arrival] = []
+        for _ in range(free):
+            has_plain = plain < len(self.plain)
+            has_limited = can_enter and self.limited and len(arrivals) < MOST_IN_A_BATCH
+            if has_limited and (not has_plain or self.limited[0][0] < self.plain[plain][0]):
+                received_at, request = self.limited.popleft()
+                if arrival := self.make_arrival(request, received_at):
+                    arrivals.append(arrival)
+            elif not has_plain:
+                break
+            elif may_claim and self._is_turn_of_claims:
+                self._is_turn_of_claims = False
+            else:
+                plain += 1
+                self._is_turn_of_claims = True
+        return plain, arrivals
 
     def start_plain(self, count: int) -> None:
         for _ in range(count):
             self._slots.run(self.plain.popleft()[1])
 
-    def take_arrival(self) -> list[Arrival]:
-        """Return the oldest limited call, or nothing if that one has ended here."""
-        received_at, request = self.limited.popleft()
-        arrival = self.make_arrival(request, received_at)
-        return [arrival] if arrival else []
-
     def make_arrival(self, request: Any, received_at: float) -> Arrival | None:
+        """Return None for a call that has ended here."""
         try:
             if request.revoked():
                 self.announcer.ending(request, {})
