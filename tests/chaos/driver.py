@@ -3,6 +3,7 @@
 import contextlib
 import random
 import shutil
+import subprocess
 import time
 
 from celery_antflow.settings import Settings
@@ -134,6 +135,9 @@ def _note_what_is_left(site, lease):
     settings = Settings.from_app(site.app)
     # The last fault may have left a dead worker's lease for the living to reap.
     time.sleep(2 * lease)
-    site.stop_workers()
+    try:
+        site.stop_workers()
+    except subprocess.TimeoutExpired:
+        journal.write("trouble", what="a worker would not shut down at the end")
     for key in leaked_keys(settings, leases_held=False):
         journal.write("left", key=key)

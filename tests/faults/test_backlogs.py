@@ -6,7 +6,6 @@ import psutil
 import pytest
 
 from tests.harness import get_all, latch, stays, wait_until
-from tests.harness.lines import hold
 
 CALLS = "antflow:{default}:1:calls"
 
@@ -16,7 +15,9 @@ CALLS = "antflow:{default}:1:calls"
 def test_a_long_line_costs_the_worker_no_memory_and_the_store_no_work(make_site, store):
     site = make_site("faults", antflow_store_url=store.url, task_ignore_result=True)
     worker = site.start_worker("--prefetch-multiplier=50")
-    hold(site)
+    # A latch would give up before the line is full.
+    site.tasks.early.delay(0, 600)
+    site.wait_for_spans(1, "work")
 
     def memory_with(waiters):
         for n in range(store.client.hlen(CALLS), waiters + 1):
@@ -42,7 +43,9 @@ def test_one_off_keys_leave_nothing_behind(make_site, store):
         (site.tasks.named if n % 2 else site.tasks.keyed).delay(n, f"customer-{n}")
     wait_until(lambda: len(site.spans("work").finished()) == 10_000, 400, interval=1)
     site.stop_workers()
-    assert set(store.client.keys()) <= {"antflow:{default}:1:stats"}
+    site.assert_no_leaks()
+    # These two expire.
+    assert set(store.client.keys()) <= {"antflow:{default}:1:stats", "antflow:{default}:meta"}
     assert store.client.hlen("antflow:{default}:1:stats") < 20
 
 
