@@ -13,10 +13,9 @@ from tests.chaos.faults import WEIGHTS
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
 
-@pytest.mark.parametrize(("broker", "pool"), [("redis", "prefork"), ("rabbitmq", "gevent")])
-def test_every_promise_holds_through_each_kind_of_fault(broker, pool):
-    pools = ("prefork", "threads", pool)
-    verdict = run_round(seed=1, calls=3000, faults=len(WEIGHTS) + 3, broker=broker, pools=pools)
+@pytest.mark.parametrize("broker", ["redis", "rabbitmq"])
+def test_every_promise_holds_through_each_kind_of_fault(broker):
+    verdict = run_round(seed=1, calls=3000, faults=len(WEIGHTS) + 3, broker=broker)
     assert not verdict.violations, str(verdict)
     assert verdict.faults.keys() >= WEIGHTS.keys()
     assert verdict.counts["calls"] == 3000
