@@ -6,7 +6,7 @@ import pytest
 
 from benchmarks import rows
 from benchmarks.figures import Effort, Figure, ratios
-from tests.harness.site import REPOSITORY
+from tests.harness.pages import REPOSITORY
 
 
 def test_each_round_starts_with_another_contender():

@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from tests.harness import Span, Spans, get_all, latch, wait_until
-from tests.harness.site import REPOSITORY
+from tests.harness.pages import REPOSITORY
 
 
 def is_gone(pid):

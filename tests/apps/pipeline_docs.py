@@ -1,12 +1,10 @@
 """The `tasks.py` of docs/pipelines.md, with a remote service for it."""
 
-import re
-from pathlib import Path
-
 from tests.harness import latch, make_app
+from tests.harness.pages import examples
 
-PAGE = Path(__file__).parents[2] / "docs" / "pipelines.md"
-DEFINITIONS, *USES = re.findall(r"```python\n(.*?)```", PAGE.read_text(), re.DOTALL)
+PAGE = "docs/pipelines.md"
+DEFINITIONS, *USES = examples(PAGE)
 
 app = make_app()
 

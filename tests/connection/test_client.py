@@ -12,7 +12,7 @@ import redis
 from celery_antflow.errors import ConfigurationError
 from celery_antflow.store.connection import forget_memory
 from tests.harness import Proxy, SocketRedis, TLSRedis
-from tests.harness.site import REPOSITORY
+from tests.harness.pages import REPOSITORY
 
 
 class Credentials(redis.CredentialProvider):

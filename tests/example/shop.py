@@ -16,8 +16,8 @@ from http.client import HTTPConnection
 from pathlib import Path
 
 from tests.harness import Process, RedisServer, Worker, free_port
+from tests.harness.pages import REPOSITORY
 
-REPOSITORY = Path(__file__).parents[2]
 EXAMPLE = REPOSITORY / "example_project"
 
 

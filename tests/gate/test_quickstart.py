@@ -1,17 +1,12 @@
 """The README's example and the quickstart, as they are printed, on a private Redis."""
 
-import re
 import subprocess
 import sys
 
 import pytest
 
 from tests.harness import Worker
-from tests.harness.site import REPOSITORY
-
-
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", (REPOSITORY / page).read_text(), re.DOTALL)
+from tests.harness.pages import examples
 
 
 @pytest.fixture
@@ -19,7 +14,7 @@ def start_shop(make_site, closing):
     site = make_site("plain")
 
     def start(page):
-        source = blocks(page, "python")[0].replace("redis://localhost:6379/0", site.redis.url)
+        source = examples(page)[0].replace("redis://localhost:6379/0", site.redis.url)
         assert "localhost" not in source
         (site.directory / "shop.py").write_text(source)
         command = [sys.executable, "-m", "celery", "-A", "shop", "worker", "-c4", "-linfo", "-nw@t"]
@@ -52,6 +47,6 @@ def test_the_readmes_example_runs(start_shop):
 @pytest.mark.slow
 def test_the_quickstart_prints_what_it_says(start_shop):
     _, run = start_shop("docs/quickstart.md")
-    session = blocks("docs/quickstart.md", "pycon")[0]
+    session = examples("docs/quickstart.md", "pycon")[0]
     script = f"import doctest; doctest.run_docstring_examples({session!r}, {{}}); print('over')"
     assert run(script) == "over\n"

@@ -16,12 +16,11 @@ from celery_antflow.settings import Settings
 from tests.harness.apps import SETTINGS_VARIABLE, SITE_VARIABLE, WORKER_VARIABLE, import_afresh
 from tests.harness.latches import ALL_OPEN
 from tests.harness.leaks import leaked_keys
+from tests.harness.pages import REPOSITORY
 from tests.harness.redis_server import RedisServer
 from tests.harness.spans import read_spans
 from tests.harness.waiting import TIMEOUT, wait_until
 from tests.harness.workers import Worker
-
-REPOSITORY = Path(__file__).parents[2]
 
 
 class Site:

@@ -1,26 +1,18 @@
 """The docs' Python examples, as a user's own test module."""
 
 import os
-import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 from celery_antflow import control, task_blocked
 from celery_antflow.monitor.cli import antflow as command
-
-REPOSITORY = Path(__file__).parents[2]
-
-
-def examples(page):
-    text = (REPOSITORY / "docs" / page).read_text()
-    return re.findall(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
+from tests.harness.pages import REPOSITORY, examples
 
 
 def test_the_testing_page_passes_under_pytest(tmp_path):
-    (tmp_path / "test_shop.py").write_text("\n\n".join(examples("testing.md")))
+    (tmp_path / "test_shop.py").write_text("\n\n".join(examples("docs/testing.md")))
     options = ["-p", "celery_antflow.testing", "-c", os.devnull, f"--rootdir={tmp_path}"]
     ran = subprocess.run(
         [sys.executable, "-m", "pytest", *options, tmp_path],
@@ -35,7 +27,7 @@ def test_the_testing_page_passes_under_pytest(tmp_path):
 
 @pytest.mark.usefixtures("antflow")
 def test_the_commands_page_runs_and_covers_every_subcommand():
-    [example] = examples("commands.md")
+    [example] = examples("docs/commands.md")
     exec(example, {})
     text = (REPOSITORY / "docs" / "commands.md").read_text()
     assert {name.replace("-", "_") for name in command.commands} == set(control.__all__)
@@ -45,7 +37,7 @@ def test_the_commands_page_runs_and_covers_every_subcommand():
 @pytest.mark.usefixtures("antflow")
 def test_the_monitoring_page_runs(capsys):
     names = {}
-    for example in examples("monitoring.md")[:2]:
+    for example in examples("docs/monitoring.md")[:2]:
         exec(example, names)
     task_blocked.send("shop.deploy", task_id="a", reason="", limit="mutex:m", message="")
     task_blocked.disconnect(names["on_blocked"])

@@ -11,10 +11,11 @@ from pathlib import Path
 import pytest
 
 from tests.harness import Worker
+from tests.harness.pages import REPOSITORY
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
-REPOSITORY = Path(__file__).parents[2]
+
 ENVIRONMENT = {
     name: value
     for name, value in os.environ.items()

@@ -1,14 +1,11 @@
 """The Python examples of a page run in order, as one program, in eager mode."""
 
-import re
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
 from celery_antflow.store import clock
-
-DOCS = Path(__file__).parents[2] / "docs"
+from tests.harness.pages import examples
 
 
 class Api:
@@ -27,12 +24,11 @@ class Api:
         return SimpleNamespace(status=200, tokens_used=900)
 
 
-@pytest.mark.parametrize("page", ["limits.md", "calls.md"])
+@pytest.mark.parametrize("page", ["docs/limits.md", "docs/calls.md"])
 def test_the_examples_run(new_app, page):
     app = new_app(task_eager_propagates=True)
     clock.skipping_sleeps.add(app.conf.antflow_store_url)
-    examples = re.findall(r"```python\n(.*?)```", (DOCS / page).read_text(), re.DOTALL)
-    assert len(examples) > 5
+    assert len(examples(page)) > 5
     names = {"__name__": "shop", "app": app, "api": Api()}
-    for example in examples:
+    for example in examples(page):
         exec(compile(example, page, "exec"), names)
