@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from celery import Celery
+from celery import Celery, uuid
 
 from celery_antflow import ConfigurationError, status
 from tests.harness import Site, get_all, latch
@@ -83,9 +83,14 @@ HEADERS = {
 @pytest.mark.parametrize("case", HEADERS)
 def test_a_malformed_header_from_a_sender_without_the_package(site, case):
     header, words = HEADERS[case]
+    task_id, name = uuid(), site.tasks.plain.name
+    # Below `send_task`, which in this process would refuse the header itself.
     with Celery(broker=site.redis.url, set_as_current=False, fixups=[]) as stranger:
-        sent = stranger.send_task(site.tasks.plain.name, (0,), headers={"antflow_limits": header})
-    assert_fails_alone(site, sent.id, words)
+        message = stranger.amqp.as_task_v2(task_id, name, (0,))
+        message.headers["antflow_limits"] = header
+        with stranger.producer_or_acquire() as producer:
+            stranger.amqp.send_task_message(producer, name, message)
+    assert_fails_alone(site, task_id, words)
 
 
 @pytest.mark.parametrize(("key", "words"), [("ü" * 513, "1,024"), ("\ud800", "surrogate")])
