@@ -36,7 +36,7 @@ def forget(app: Any) -> None:
     """Give back what this process holds, and read the settings afresh at the next use."""
     if store := app.__dict__.pop("_antflow_store", None):
         hold_lease.close(store)
-        store.client.close()
+        store.close()
 
 
 def mark_installed(app: Any) -> None:

@@ -86,5 +86,5 @@ def antflow(monkeypatch: pytest.MonkeyPatch) -> Iterator[Antflow]:
     monkeypatch.setattr(process_rates, "_buckets", process_rates._Buckets())
     yield Antflow(store)
     hold_lease.close(store)
-    store.client.close()
+    store.close()
     forget_memory(url)

@@ -44,9 +44,9 @@ def rate_limit(*limits: RateLimit, timeout: float | None = None) -> RateBlock:
     After `timeout` seconds (0 tries once) it raises `WaitTimeout`, having spent nothing.
     """
     _check_types(limits, RateLimit, "rate_limit")
-    shared = in_order(limit.fixed_need() for limit in limits if limit.scope != "process")
-    local = in_order(limit.fixed_need() for limit in limits if limit.scope == "process")
-    return RateBlock(shared, local, _checked(timeout))
+    shared = in_order([limit.fixed_need() for limit in limits if limit.scope != "process"])
+    local = [limit.fixed_need() for limit in limits if limit.scope == "process"]
+    return RateBlock(shared, in_order(local) if local else (), _checked(timeout))
 
 
 def call_rate_has_capacity(amount: float = 1) -> bool:
@@ -123,6 +123,10 @@ class RateBlock:
         self._timeout = timeout
 
     def __enter__(self) -> None:
+        # A try that hangs would use up a time-out, so a caller who has one goes the long way.
+        is_simple = self._timeout is None and not self._local
+        if is_simple and rates.spend_at_once(running.store(), self._shared or _required("rate")):
+            return
         began = time.monotonic()
         if self._local:
             process_rates.take(self._local, self._timeout)

@@ -91,7 +91,7 @@ class Hold:
     def _take_rates(self) -> Permit | None:
         if self._lease or not self._is_rates_only:
             return None
-        token = self._store.run("take_rates", {"needs": self._call["needs"]})
+        token = self._store.run("take_rates", {"needs": self._call["needs"], "token": True})
         return Permit(int(token)) if token else None
 
     def _ask(self, is_last_try: bool) -> Permit | None:

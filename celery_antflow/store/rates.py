@@ -14,6 +14,11 @@ def has_capacity(store: Store, needs: Iterable[Need]) -> bool:
     return bool(store.run("take_rates", {"needs": list(map(need_record, needs)), "look": True}))
 
 
+def spend_at_once(store: Store, needs: Iterable[Need]) -> bool:
+    """On False the caller asks in full, with a `Hold`."""
+    return bool(store.try_quickly("take_rates", {"needs": list(map(need_record, needs))}))
+
+
 def adjust(store: Store, need: Need, amount: float) -> None:
     store.call_twice(
         "adjust_rate", {"need": need_record(need), "amount": amount, "id": uuid.uuid4().hex}

@@ -15,6 +15,7 @@ from celery_antflow.errors import StoreUnavailable
 from celery_antflow.settings import Settings
 from celery_antflow.store import clock, scripts
 from celery_antflow.store.connection import STORE_ERRORS, connect, explain
+from celery_antflow.store.shortcut import Shortcut
 
 FORMAT = 1
 
@@ -30,6 +31,7 @@ class Store:
             connect, settings, timeout=timeout, max_connections=max_connections
         )
         self.client = self._connect()
+        self._shortcut = Shortcut(self.client.connection_pool)
         self.is_in_memory = settings.scheme == "memory"
         self._root = f"antflow:{{{settings.namespace}}}:"
 
@@ -50,13 +52,24 @@ class Store:
     def run(self, script: str, arguments: Mapping[str, Any], *payloads: bytes) -> Any:
         """Run `lua/<script>.lua`. Leave out what is None: to Lua, JSON's null is true."""
         source, sha = scripts.load(script)
-        now = clock.now_ms(self.settings.store_url) if self.is_in_memory else ""
-        values = (1, f"{self._root}meta", now, _encode(arguments), *payloads)
+        values = (*self._values(arguments), *payloads)
         with self.explaining():
             try:
                 return self.client.execute_command("EVALSHA", sha, *values)
             except NoScriptError:
                 return self.client.execute_command("EVAL", source, *values)
+
+    def try_quickly(self, script: str, arguments: Mapping[str, Any]) -> Any:
+        """Like `run`, but None if anything is in the way. The script may have run even so."""
+        return self._shortcut.execute("EVALSHA", scripts.load(script).sha, *self._values(arguments))
+
+    def close(self) -> None:
+        self._shortcut.close()
+        self.client.close()
+
+    def _values(self, arguments: Mapping[str, Any]) -> tuple[object, ...]:
+        now = clock.now_ms(self.settings.store_url) if self.is_in_memory else ""
+        return 1, f"{self._root}meta", now, _encode(arguments)
 
     @contextlib.contextmanager
     def explaining(self) -> Iterator[None]:

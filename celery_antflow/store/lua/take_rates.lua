@@ -1,7 +1,7 @@
 -- Charges rates that all have room and no line, without a lease. Sent twice, it only errs on the
 -- side of fewer calls.
--- in:  needs, look (take nothing)
--- out: a fencing token, or nil where the caller must join the line
+-- in:  needs, look (take nothing), token (the caller wants a fencing token)
+-- out: the token or 1, or nil where the caller must join the line
 --! include prelude
 
 local Limit = {}
@@ -13,11 +13,13 @@ for _, need in ipairs(input.needs) do
   Limit.declare(limit, need)
   if Limit.delay(limit, 0, need.cost or 1) > 0 then return nil end
 end
-local token = next_number()
-if not input.look then
-  -- If the store is full, `hold` decides whether this caller is served.
-  if not pcall(save_meta, meta.idle or not stored_meta) then return nil end
-  for _, need in ipairs(input.needs) do Limit.charge(Limit.of(need), need.cost or 1) end
+if input.look then return 1 end
+
+local token = input.token and next_number()
+for _, need in ipairs(input.needs) do Limit.charge(Limit.of(need), need.cost or 1) end
+-- A full store refuses a script's first write or none. Then `hold` decides who is served.
+local is_saved = pcall(function()
+  if token or not stored_meta then save_meta(meta.idle or not stored_meta) end
   Limit.save_all()
-end
-return token
+end)
+return is_saved and (token or 1) or nil
