@@ -7,9 +7,9 @@ import json
 import os
 import sys
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 
@@ -18,6 +18,13 @@ from benchmarks.journal import Journal
 from tests.harness import RedisServer, Worker
 
 QUEUE = "celery"
+
+
+class Burst(NamedTuple):
+    #: Calls a second.
+    rate: float
+    #: Microseconds for each call, by who spent them.
+    cpu: dict[str, float]
 
 
 class Testbed:
@@ -41,13 +48,18 @@ class Testbed:
         with self.broker.client.pipeline() as commands:
             commands.select(1).move(QUEUE, 0).select(0).execute()
 
-    def drain_rate(self, task: str, count: int) -> float:
-        """Return the calls a second at which the workers empty a full queue."""
+    def drain(self, task: str, count: int) -> Burst:
+        """Have the workers empty a full queue."""
         self.stage(task, count)
+        return self.time_burst(self.release, count)
+
+    def time_burst(self, start: Callable[[], object], count: int) -> Burst:
         self.journal.clear()
-        began = time.monotonic()
-        self.release()
-        return count / (self.journal.wait_for(count)[-1].end - began)
+        before, began = self.cpu_seconds(), time.monotonic()
+        start()
+        rate = count / (self.journal.wait_for(count)[-1].end - began)
+        after = self.cpu_seconds()
+        return Burst(rate, {name: (after[name] - before[name]) / count * 1e6 for name in after})
 
     def wait_until_queue_is_empty(self) -> None:
         while self.broker.client.exists(QUEUE, "unacked"):
@@ -57,6 +69,15 @@ class Testbed:
     def worker_memory(self) -> int:
         """Return the resident bytes of the largest worker's main process."""
         return max(psutil.Process(worker.pid).memory_info().rss for worker in self.workers)
+
+    def cpu_seconds(self) -> dict[str, float]:
+        mains = [psutil.Process(worker.pid) for worker in self.workers]
+        groups = {
+            "main processes": mains,
+            "pool processes": [child for main in mains for child in main.children()],
+            "Redis": [psutil.Process(self.store.client.info("server")["process_id"])],
+        }
+        return {name: sum(sum(p.cpu_times()[:2]) for p in group) for name, group in groups.items()}
 
     def check(self) -> None:
         for worker in self.workers:
@@ -85,7 +106,7 @@ def open_testbed(
         # At the default log level a worker does not say that it is ready.
         while len(bed.app.control.ping(timeout=1, limit=workers)) < workers:
             bed.check()
-        bed.drain_rate("plain", 200)
+        bed.drain("plain", 200)
         yield bed
         bed.check()
 

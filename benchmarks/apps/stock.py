@@ -18,6 +18,10 @@ def add_tasks(app: Any, config: Config, journal: Journal) -> None:
     client = redis.Redis.from_url(config.store_url, socket_timeout=None)
     limiter = ConcurrentRateLimiter(RedisBackend(client=client), "limiter", limit=1)
 
+    @app.task(name="unguarded", shared=False)
+    def unguarded(number: int) -> None:
+        journal.note(number, HOLD_SECONDS)
+
     @app.task(name="retry", bind=True, max_retries=None, shared=False)
     def try_or_retry(self: Any, number: int) -> None:
         with limiter.acquire(raise_on_failure=False) as is_acquired:

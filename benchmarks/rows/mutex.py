@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import statistics
 import time
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -14,12 +15,15 @@ from benchmarks.testbed import Testbed, open_testbed
 
 OURS = "celery_antflow"
 PEERS = {"blpop": "blocking BLPOP", "lock": "blocking redis-py Lock", "retry": "try, then retry"}
+# No peer: it shows what Celery itself takes to hear of one call's end and start the next.
+FLOOR = "one process, no lock"
 
 
 class Outcome(NamedTuple):
     rate: float
     plain_wait: float
     worst_jump: float
+    hand_over: float
 
 
 def contend(bed: Testbed, task: str, count: int) -> Outcome:
@@ -37,18 +41,24 @@ def contend(bed: Testbed, task: str, count: int) -> Outcome:
         count / (entries[-1].end - began),
         (plain.start - plain_sent) * 1000,
         max(entry.number - place for place, entry in enumerate(entries)),
+        1000 * statistics.median(b.start - a.end for a, b in itertools.pairwise(entries)),
     )
 
 
 def measure(effort: Effort) -> Iterator[Figure]:
     run = functools.partial(contend, count=effort.calls(200))
-    with open_testbed("antflow") as ours, open_testbed("stock") as stock:
+    with (
+        open_testbed("antflow") as ours,
+        open_testbed("stock") as stock,
+        open_testbed("stock", workers=1, processes=1) as lone,
+    ):
         stock.store.client.rpush(TOKENS, "token")
         outcomes = effort.interleave(
             {OURS: functools.partial(run, ours, "mutex")}
             | {name: functools.partial(run, stock, task) for task, name in PEERS.items()}
+            | {FLOOR: functools.partial(run, lone, "unguarded")}
         )
-    rates, waits, jumps = (
+    rates, waits, jumps, gaps = (
         {name: [getattr(each, field) for each in rounds] for name, rounds in outcomes.items()}
         for field in Outcome._fields
     )
@@ -70,3 +80,5 @@ def measure(effort: Effort) -> Iterator[Figure]:
         yield Figure(f"A plain task waits: {name}", waits[name], "ms", is_ours=name == OURS)
     for name in outcomes:
         yield Figure(f"Worst jump in the line: {name}", jumps[name], "places")
+    for name in (OURS, PEERS["blpop"], FLOOR):
+        yield Figure(f"Hand-over: {name}", gaps[name], "ms")

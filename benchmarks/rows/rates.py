@@ -25,7 +25,7 @@ def calls_a_second(spend: Callable[[], object], count: int) -> float:
 
 
 def measure(effort: Effort) -> Iterator[Figure]:
-    count = effort.calls(10_000)
+    count = effort.calls(2000)
     with RedisServer() as server:
         install(Celery(broker=server.url))
         budget = RateLimit("api", BUDGET, per=3600)
@@ -43,7 +43,7 @@ def measure(effort: Effort) -> Iterator[Figure]:
             for name, strategy in limits.strategies.STRATEGIES.items()
         }
         for spender in spenders.values():
-            spender()
+            calls_a_second(spender, 10)
         before = server.client.info("stats")["total_reads_processed"]
         calls_a_second(spend, count)
         trips = (server.client.info("stats")["total_reads_processed"] - before - 1) / count
@@ -51,7 +51,8 @@ def measure(effort: Effort) -> Iterator[Figure]:
             {
                 name: functools.partial(calls_a_second, each, count)
                 for name, each in spenders.items()
-            }
+            },
+            times=6,
         )
     yield Figure("Round trips for a call", [trips], target=("at most", 1))
     for name in list(rates)[1:]:

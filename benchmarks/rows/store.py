@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 
 from benchmarks.figures import Effort, Figure
-from benchmarks.rows.throughput import parked_rate
+from benchmarks.rows.throughput import drain_parked
 from benchmarks.testbed import Testbed, open_testbed
 from celery_antflow import control
 
@@ -35,8 +35,8 @@ def measure(effort: Effort) -> Iterator[Figure]:
 
         costs = effort.interleave(
             {
-                "limit never full": lambda: cost_of(lambda: bed.drain_rate("roomy", count)),
-                "parked, limit raised": lambda: cost_of(lambda: parked_rate(bed, count)),
+                "limit never full": lambda: cost_of(lambda: bed.drain("roomy", count)),
+                "parked, limit raised": lambda: cost_of(lambda: drain_parked(bed, count)),
                 "parked behind a mutex": lambda: cost_of(lambda: through_mutex(bed, count)),
             }
         )

@@ -102,10 +102,7 @@ class Link:
         """Start an exchange. Its reply is ready on return, or else when `on_reply` is called."""
         self._number += 1
         if self._is_quick and self.lease.is_good:
-            try:
-                self._reply = self._exchange(self._inline, batch)
-            except StoreUnavailable:
-                self._is_quick = False
+            self._reply = self._exchange(self._inline.try_quickly, batch)
             if self._reply:
                 return
         threading.Thread(
@@ -120,16 +117,19 @@ class Link:
 
     def close(self) -> None:
         self.lease.close()
-        self._inline.client.close()
+        self._inline.close()
 
-    def _exchange(self, store: Store, batch: Batch) -> Reply | None:
+    def _exchange(self, run: Callable[..., Any], batch: Batch) -> Reply | None:
         epoch, lease_id = self.lease.pulse.epoch, self.lease.id
         arguments = {**batch.arguments, "lease": lease_id, "batch": self._number}
         if self._told != (lease_id, batch.routes) or "audit" in arguments:
             arguments["routes"] = batch.routes
         sent_at = time.monotonic()
-        encoded, *messages = store.run("exchange", arguments, *batch.messages)
-        self._is_quick = time.monotonic() - sent_at < _QUICK
+        answer = run("exchange", arguments, *batch.messages)
+        self._is_quick = bool(answer) and time.monotonic() - sent_at < _QUICK
+        if not answer:
+            return None
+        encoded, *messages = answer
         fields = loads(encoded)
         self.lease.take_reply(lease_id, fields)
         if "lost" in fields:
@@ -146,7 +146,7 @@ class Link:
                 self._check_server(store)
                 if not self.lease.is_good:
                     self.lease.renew(store)
-                reply = self._exchange(store, batch)
+                reply = self._exchange(store.run, batch)
             except StoreUnavailable as error:
                 if not self.is_failing:
                     self.is_failing = True

@@ -20,7 +20,7 @@ class Shortcut:
         self._connection: Any = None
         self._last: tuple[object, Any] = (None, None)
 
-    def execute(self, *command: object) -> Any:
+    def execute(self, *command: object, is_recurring: bool) -> Any:
         """Return the reply, or None if the connection is busy or anything fails."""
         if not self._lock.acquire(blocking=False):
             return None
@@ -29,11 +29,14 @@ class Shortcut:
             connection, self._connection = self._connection, None
             if connection is None or connection.pid != os.getpid():
                 connection = self._pool.connection_class(**self._pool.connection_kwargs)
-            if self._last[0] != command:
-                self._last = command, connection.pack_command(*command)
+            packed = (
+                self._last[1] if self._last[0] == command else connection.pack_command(*command)
+            )
+            if is_recurring:
+                self._last = command, packed
             try:
                 connection.connect()
-                connection.send_packed_command(self._last[1])
+                connection.send_packed_command(packed)
                 reply = connection.read_response()
             except STORE_ERRORS:
                 connection.disconnect()

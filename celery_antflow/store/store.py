@@ -59,9 +59,10 @@ class Store:
             except NoScriptError:
                 return self.client.execute_command("EVAL", source, *values)
 
-    def try_quickly(self, script: str, arguments: Mapping[str, Any]) -> Any:
+    def try_quickly(self, script: str, arguments: Mapping[str, Any], *payloads: bytes) -> Any:
         """Like `run`, but None if anything is in the way. The script may have run even so."""
-        return self._shortcut.execute("EVALSHA", scripts.load(script).sha, *self._values(arguments))
+        command = ("EVALSHA", scripts.load(script).sha, *self._values(arguments), *payloads)
+        return self._shortcut.execute(*command, is_recurring=not payloads)
 
     def close(self) -> None:
         self._shortcut.close()

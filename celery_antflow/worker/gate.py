@@ -39,6 +39,7 @@ class Gate:
         self._claims: deque[Claim] = deque()
         self._sent: tuple[Session | None, list[Arrival], int] | None = None
         self._is_leave_sent = False
+        self._is_broker_busy = False
         self._may_have_ready = False
         self._was_woken = False
         self._seats = 0
@@ -100,6 +101,8 @@ class Gate:
         if self.session:
             self.session.start_plain(plain)
         self._start_claims()
+        if self.driver.is_on_hub:
+            internals.write_jobs_now(self._consumer.pool, self._consumer.hub)
         self._plan_next_turn()
 
     def _is_gathering(self) -> bool:
@@ -112,7 +115,8 @@ class Gate:
             return False
         if session.plain or self._claims or self._was_woken or self.slots.needs_another_look:
             return False
-        if self.outbox and not (session.limited or self._may_have_ready):
+        is_more_coming = session.limited or self._may_have_ready or self._is_broker_busy
+        if self.outbox and not is_more_coming:
             return False
         can_fill_slots = self._may_have_ready or len(session.limited) >= self._free_slots()
         if can_fill_slots and self.slots.latest_start < self._pacing.last_exchange:
@@ -178,6 +182,7 @@ class Gate:
             if confirmed := session and session.receipts.take_confirmed(4 * MOST_IN_A_BATCH):
                 arguments["confirm"] = confirmed
             self._sent, self._is_leave_sent = (session, arrivals, asked), "leave" in arguments
+            self._is_broker_busy = len(arrivals) > 1
             self._pacing.before_exchange(max(len(arrivals), len(arguments.get("leave", ()))))
             self.link.send(Batch(arguments, [arrival.message for arrival in arrivals], routes))
             self._pacing.after_exchange()

@@ -39,7 +39,7 @@ _RELIED_ON = (
     ),
     (Consumer, "_restore_prefetch_count_after_connection_restart add_task_queue cancel_task_queue"),
     (ApplyResult, "_write_to accepted discard"),
-    (RedisQoS, "pipe_or_acquire _remove_from_indices"),
+    (RedisQoS, "pipe_or_acquire unacked_index_key unacked_key"),
     (trace, "ExceptionInfo"),
     (Pool, "_process_by_pid"),
     (AsynPool, "_event_process_exit"),
@@ -136,10 +136,9 @@ def ack_now(consumer: Any, messages: Sequence[Any]) -> bool:
 
 
 def _ack_in_one_round_trip(qos: Any, messages: Sequence[Any]) -> None:
+    tags = [message.delivery_tag for message in messages]
     with qos.pipe_or_acquire() as pipe:
-        for message in messages:
-            qos._remove_from_indices(message.delivery_tag, pipe)
-        pipe.execute()
+        pipe.zrem(qos.unacked_index_key, *tags).hdel(qos.unacked_key, *tags).execute()
     for message in messages:
         super(RedisQoS, qos).ack(message.delivery_tag)
         message._state = "ACK"
@@ -200,6 +199,14 @@ def process_of(pool: Any, job: Any) -> Any:
     if not pids:
         return job._write_to
     return pool._pool._process_by_pid(pids[0])[0] if pool._pool else None
+
+
+def write_jobs_now(pool: Any, hub: Any) -> None:
+    """Give idle pool processes their jobs, which would else wait for a poll of their pipes."""
+    processes = pool._pool if pool.uses_semaphore else None
+    if isinstance(processes, AsynPool) and processes.outbound_buffer and pool.active:
+        idle = processes._all_inqueues - processes._busy_workers - processes._active_writes
+        hub.consolidate_callback(list(idle)[: len(processes.outbound_buffer)])
 
 
 def notice_deaths_at_once(pool: Any) -> None:

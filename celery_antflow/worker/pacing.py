@@ -6,7 +6,7 @@ import time
 
 # Both are in lengths of a usual exchange. Waiting for longer calls would leave slots idle for
 # more time than it saves.
-_REST, _BRIEF_CALL = 12, 2.5
+_REST, _BRIEF_CALL = 16, 3.5
 _LONGEST_REST = 0.04
 _FEWEST_BEFORE_A_TRY, _MOST_BEFORE_A_TRY = 4, 1024
 
