@@ -57,6 +57,7 @@ class Permit:
     call_id: str = field(default="", repr=False)
     pulse_id: str = field(default="", repr=False)
     epoch: int = field(default=0, repr=False)
+    realm: str = field(default="", repr=False)
     #: Set when the store has said that it took the permits back.
     taken_back: bool = field(default=False, repr=False)
 

@@ -6,6 +6,7 @@ import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 from celery_antflow.errors import ConfigurationError
@@ -91,6 +92,11 @@ class Settings:
     def safe_url(self) -> str:
         """The store URL without its passwords, for messages."""
         return ";".join(map(_hide_passwords, self.server_urls))
+
+    @cached_property
+    def realm(self) -> str:
+        """Limits of one name are one limit only where this is the same."""
+        return f"{self.namespace} {self.safe_url}"
 
     def without_timeouts(self) -> Settings:
         """For a connection whose time-out is part of the way that it works."""

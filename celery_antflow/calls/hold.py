@@ -36,6 +36,7 @@ class Hold:
         self.holding: running.Holding | None = None
         self._taken: Permit | None = None
         if reentrant and (held := running.permits_held()):
+            held = [permit for permit in held if permit.realm == store_for(app).settings.realm]
             missing = []
             for need in plan.needs:
                 # A rate is spent, not held.

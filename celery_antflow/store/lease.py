@@ -125,6 +125,7 @@ class Lease:
             call_id=grant["id"],
             pulse_id=self.pulse.id,
             epoch=epoch,
+            realm=self.settings.realm,
         )
 
     def close(self) -> None:

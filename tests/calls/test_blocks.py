@@ -263,3 +263,11 @@ def test_a_bare_block_with_nothing_configured_names_the_option(app):
 def test_misuse_is_refused(make, message):
     with pytest.raises(ConfigurationError, match=message):
         make()
+
+
+def test_a_mutex_held_in_one_namespace_is_not_held_in_another(app, new_app, shared_redis):
+    with mutex("deploy") as first:
+        new_app(antflow_store_url=shared_redis.url, antflow_namespace="another")
+        with mutex("deploy") as second:
+            assert second is not first
+            assert shared_redis.client.scard("antflow:{another}:1:holders:mutex:deploy") == 1
