@@ -6,10 +6,11 @@ import itertools
 import statistics
 import time
 from collections.abc import Iterator
+from contextlib import ExitStack
 
 from benchmarks.figures import Effort, Figure, ratios
 from benchmarks.testbed import Testbed, open_testbed
-from celery_antflow import control
+from celery_antflow import control, mutex
 from celery_antflow.stores import store_for
 
 LINE, TENANTS = "mutex:line", "semaphore:tenant"
@@ -24,18 +25,24 @@ def park(bed: Testbed, *, in_line: int = 0, keyed: int = 0) -> None:
     bed.wait_until_queue_is_empty()
 
 
-def hand_over_ms(bed: Testbed, count: int) -> float:
+def close_line(bed: Testbed, held: ExitStack) -> None:
+    """Not with `pause`, after which the store would be busy looking through all its limits."""
+    bed.app.set_current()
+    held.enter_context(mutex("line"))
+
+
+def hand_over_ms(bed: Testbed, held: ExitStack, count: int) -> float:
     """Let some calls through the mutex, refill its line, and return the median gap."""
     bed.journal.clear()
-    control.resume(LINE, app=bed.app)
+    held.close()
     entries = bed.journal.wait_for(count)
-    control.pause(LINE, app=bed.app)
+    close_line(bed, held)
     park(bed, in_line=len(bed.journal))
     return 1000 * statistics.median(b.start - a.end for a, b in itertools.pairwise(entries))
 
 
 def idle_commands_a_second(bed: Testbed, seconds: float) -> float:
-    """For each worker. The commands inside scripts count."""
+    """For each worker. The commands inside scripts count, and so do the runner's own renewals."""
     time.sleep(1)
     before = bed.store.client.info("stats")["total_commands_processed"]
     time.sleep(seconds)
@@ -65,9 +72,11 @@ def compare(effort: Effort, shape: str, few: int, is_keyed: bool) -> Iterator[Fi
     with (
         open_testbed("antflow", has_own_store=True) as short,
         open_testbed("antflow", has_own_store=True) as long,
+        ExitStack() as short_held,
+        ExitStack() as long_held,
     ):
-        for bed in (short, long):
-            control.pause(LINE, app=bed.app)
+        for bed, held in ((short, short_held), (long, long_held)):
+            close_line(bed, held)
             control.pause(TENANTS, app=bed.app)
             park(bed, in_line=line)
         park(short, keyed=few if is_keyed else 0)
@@ -87,10 +96,10 @@ def compare(effort: Effort, shape: str, few: int, is_keyed: bool) -> Iterator[Fi
         sample = effort.calls(150)
         gaps = effort.interleave(
             {
-                "short": lambda: hand_over_ms(short, sample),
-                "long": lambda: hand_over_ms(long, sample),
+                "short": lambda: hand_over_ms(short, short_held, sample),
+                "long": lambda: hand_over_ms(long, long_held, sample),
             },
-            times=3,
+            times=6,
         )
         # These two go on in batches for as long as the backlog lasts.
         if is_keyed:

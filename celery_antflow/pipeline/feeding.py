@@ -127,7 +127,11 @@ class Stream:
     def _room(self, run: runs.Record) -> int:
         if run.get("sealed"):
             return 0
-        room: int = self._launcher.stages[0].capacity - run.get("unplaced", 0)
+        capacity = self._launcher.stages[0].capacity
+        room: int = capacity - run.get("unplaced", 0)
+        # Items that are at hand go in batches, for as long as the stage has plenty in line.
+        if self._expected is not None and room < capacity // 4:
+            return 0
         return max(0, min(room, self._launcher.batch_size))
 
     def _feed(self, run: runs.Record) -> None:

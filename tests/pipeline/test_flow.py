@@ -19,19 +19,21 @@ def values(results):
     return [result.value for result in results]
 
 
-def test_each_task_gets_the_result_of_the_one_before(site, tasks):
+def test_each_task_gets_the_result_of_the_one_before(make_site):
+    # Workers of its own, since shared ones may yet log an error that belongs to an earlier test.
+    site = make_site("stages")
+    workers, tasks = site.start_workers(2), site.tasks
     pipeline = Pipeline(
         [
             Stage("one", workers=2, tasks=[tasks.add, tasks.add.s(10)]),
             Stage("two", workers=3, tasks=[tasks.double, tasks.negate]),
         ]
     )
-    problems = [worker.problems() for worker in site.workers]
     results = pipeline.run(range(30))
     assert values(results) == [-2 * (n + 11) for n in range(30)]
     assert [(result.index, result.item) for result in results] == [(n, n) for n in range(30)]
     assert all(result.is_success and result.stage is None for result in results)
-    assert [worker.problems() for worker in site.workers] == problems
+    assert [worker.problems() for worker in workers] == [[], []]
 
 
 def test_workers_caps_a_stage_over_all_workers_and_runs(site, tasks):

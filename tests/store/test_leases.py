@@ -128,7 +128,8 @@ def tokens_of_one_of_each(rig):
     rig.assert_ends_clean()
     tokens = [grant["token"] for grant in rig.grants]
     rig.grants.clear()
-    tokens += [rig.store.run("take_rates", {"needs": [need_record(rate(99))]}) for _ in range(2)]
+    spending = {"needs": [need_record(rate(99))], "token": True}
+    tokens += [rig.store.run("take_rates", spending) for _ in range(2)]
     return [int(token) for token in tokens]
 
 

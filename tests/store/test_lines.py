@@ -135,6 +135,18 @@ def test_a_snoozing_call_keeps_its_permits_and_frees_its_slot(rig):
     assert worker.running["c0"]["snoozes"] == 1
 
 
+def test_long_snoozes_that_end_close_together_are_woken_as_one_and_never_early(rig):
+    worker = rig.worker()
+    worker.enter(*calls(2, semaphore(2)))
+    rig.advance(-rig.now % 25)
+    worker.finish("c0", how="snooze", delay=2001)
+    worker.finish("c1", how="snooze", delay=2024)
+    rig.advance(2024)
+    assert not worker.running
+    rig.advance(1)
+    assert set(worker.running) == {"c0", "c1"}
+
+
 def test_a_revoked_waiter_leaves_its_line_and_a_revoked_holder_never_comes_back(rig):
     worker = rig.worker()
     worker.enter(*calls(3, mutex()))

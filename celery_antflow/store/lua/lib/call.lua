@@ -189,12 +189,16 @@ local function prepare_to_resume(call)
   end
 end
 
+-- Long snoozes end on a grid, so that one script wakes several pollers and one more claims them.
+local LONG_SNOOZE, GRID = 2000, 25
+
 function Call.snooze(call, delay)
   if call.revoked then return Call.drop(call, call.revoked) end
   prepare_to_resume(call)
   add(call, 'snoozes', 1)
   call.told = nil
   set_state(call, 'snoozed')
+  if delay >= LONG_SNOOZE then delay = delay + -(now + delay) % GRID end
   Timer.set(call, 'wake', delay)
 end
 
