@@ -6,9 +6,9 @@ import itertools
 import statistics
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack
 
 from benchmarks.figures import Effort, Figure, ratios
+from benchmarks.journal import Entry
 from benchmarks.testbed import Testbed, open_testbed
 from celery_antflow import control, mutex
 from celery_antflow.stores import store_for
@@ -25,24 +25,31 @@ def park(bed: Testbed, *, in_line: int = 0, keyed: int = 0) -> None:
     bed.wait_until_queue_is_empty()
 
 
-def close_line(bed: Testbed, held: ExitStack) -> None:
-    """Not with `pause`, after which the store would be busy looking through all its limits."""
-    bed.app.set_current()
-    held.enter_context(mutex("line"))
-
-
-def hand_over_ms(bed: Testbed, held: ExitStack, count: int) -> float:
+def hand_over_ms(bed: Testbed, count: int) -> float:
     """Let some calls through the mutex, refill its line, and return the median gap."""
     bed.journal.clear()
-    held.close()
+    control.resume(LINE, app=bed.app)
     entries = bed.journal.wait_for(count)
-    close_line(bed, held)
+    control.pause(LINE, app=bed.app)
     park(bed, in_line=len(bed.journal))
+    return median_gap_ms(entries)
+
+
+def hand_over_beside_keys_ms(bed: Testbed, count: int) -> float:
+    """Without `resume`, after which the store would be busy looking through all its limits."""
+    bed.journal.clear()
+    bed.app.set_current()
+    with mutex("line"):
+        park(bed, in_line=count)
+    return median_gap_ms(bed.journal.wait_for(count))
+
+
+def median_gap_ms(entries: list[Entry]) -> float:
     return 1000 * statistics.median(b.start - a.end for a, b in itertools.pairwise(entries))
 
 
 def idle_commands_a_second(bed: Testbed, seconds: float) -> float:
-    """For each worker. The commands inside scripts count, and so do the runner's own renewals."""
+    """For each worker. The commands inside scripts count."""
     time.sleep(1)
     before = bed.store.client.info("stats")["total_commands_processed"]
     time.sleep(seconds)
@@ -72,13 +79,10 @@ def compare(effort: Effort, shape: str, few: int, is_keyed: bool) -> Iterator[Fi
     with (
         open_testbed("antflow", has_own_store=True) as short,
         open_testbed("antflow", has_own_store=True) as long,
-        ExitStack() as short_held,
-        ExitStack() as long_held,
     ):
-        for bed, held in ((short, short_held), (long, long_held)):
-            close_line(bed, held)
-            control.pause(TENANTS, app=bed.app)
-            park(bed, in_line=line)
+        for bed in (short, long):
+            control.pause(TENANTS if is_keyed else LINE, app=bed.app)
+            park(bed, in_line=0 if is_keyed else line)
         park(short, keyed=few if is_keyed else 0)
         added = many if is_keyed else many - line
 
@@ -94,12 +98,9 @@ def compare(effort: Effort, shape: str, few: int, is_keyed: bool) -> Iterator[Fi
         idle = idle_commands_a_second(long, _IDLE_SECONDS * min(1, 4 * effort.scale))
 
         sample = effort.calls(150)
+        gap_of = hand_over_beside_keys_ms if is_keyed else hand_over_ms
         gaps = effort.interleave(
-            {
-                "short": lambda: hand_over_ms(short, short_held, sample),
-                "long": lambda: hand_over_ms(long, long_held, sample),
-            },
-            times=6,
+            {"short": lambda: gap_of(short, sample), "long": lambda: gap_of(long, sample)}, times=4
         )
         # These two go on in batches for as long as the backlog lasts.
         if is_keyed:

@@ -22,12 +22,15 @@ def measure(effort: Effort) -> Iterator[Figure]:
                 Stage("watch", workers=places, tasks=[submit, poll], pull=True, call_concurrency=5),
             ]
         )
-        began = time.monotonic()
+        before, began = bed.cpu_seconds() | {"client": time.process_time()}, time.monotonic()
         results = pipeline.run(range(count))
         seconds = time.monotonic() - began
+        after = bed.cpu_seconds() | {"client": time.process_time()}
     if sum(result.is_success for result in results) != count:
         raise RuntimeError("Not every job was watched to its end.")
     ideal = math.ceil(count / places) * JOB_SECONDS
     yield Figure(
         f"Time, against the ideal of {ideal} s", [seconds / ideal], "times", ("at most", 1.25)
     )
+    for spender, spent in after.items():
+        yield Figure(f"CPU for a job: {spender}", [(spent - before[spender]) / count * 1000], "ms")
