@@ -46,8 +46,7 @@ def test_an_autoscaling_pool_grows_for_parked_calls(make_site):
 
 def start_listeners(site):
     workers = site.start_workers(2, pool="threads")
-    # A worker subscribes only after it has said that it is ready.
-    wait_until(lambda: len(site.app.control.ping(limit=2)) == 2)
+    site.wait_until_workers_answer()
     return workers
 
 

@@ -122,6 +122,12 @@ class Site:
             worker.wait_ready()
         return workers
 
+    def wait_until_workers_answer(self):
+        """A worker logs that it is ready a little before it listens for remote control."""
+        for worker in self.workers:
+            worker.wait_ready()
+            wait_until(lambda name=worker.name: self.app.control.ping([name], timeout=0.5))
+
     def stop_workers(self):
         """Shut down every living worker, warm."""
         for worker in self.workers:

@@ -3,7 +3,7 @@ import json
 from celery import Celery
 
 from celery_antflow import control
-from tests.harness import free_port
+from tests.harness import free_port, wait_until
 from tests.monitor.commands import run_in_process
 from tests.monitor.parking import mutex
 
@@ -13,9 +13,12 @@ def messages(findings, level):
 
 
 def test_a_sound_set_up_passes_and_each_unsound_worker_is_named(make_site, make_redis):
-    site = make_site("monitored", antflow_store_url=make_redis(appendonly="yes").url)
+    store = make_redis(appendonly="yes")
+    site = make_site("monitored", antflow_store_url=store.url)
     site.start_worker(pool="threads", name="sound")
-    shown = run_in_process(site.app, "doctor", "--json")
+    site.wait_until_workers_answer()
+    wait_until(lambda: store.client.exists("antflow:{default}:1:leases"))
+    shown = run_in_process(site.app, "doctor", "--json", "--timeout=3")
     assert [finding["level"] for finding in json.loads(shown.stdout)] == ["ok", "ok"]
     assert shown.exit_code == 0
 
@@ -24,8 +27,7 @@ def test_a_sound_set_up_passes_and_each_unsound_worker_is_named(make_site, make_
     site.start_worker(pool="threads", name="apart", settings={"antflow_namespace": "b"}, wait=False)
     site.module_name = "tests.apps.plain"
     site.start_worker(pool="threads", name="bare", wait=False)
-    for worker in site.workers:
-        worker.wait_ready()
+    site.wait_until_workers_answer()
     findings = control.doctor(timeout=3)
     assert "sound@test of group default runs 0 of at most 10,000" in messages(findings, "ok")
     assert "astray@test keeps its limits in another store" in messages(findings, "problem")
