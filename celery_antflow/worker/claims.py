@@ -88,6 +88,7 @@ class ClaimRunner:
                 message.delivery_info["redelivered"] |= grant.get("again", False)
                 request = self._requests.build(grant["name"], message)
             except Exception as error:
+                internals.reraise_if_from_signal(error)
                 endings.fail_unusable(self._consumer, grant, message, error)
                 return claim.leave("done", error=describe(error))
         if "fate" in grant:
@@ -115,6 +116,7 @@ class ClaimRunner:
         try:
             plan = missing_plan(self._consumer, request, claim.grant["unplanned"], self._group)
         except Exception as error:
+            internals.reraise_if_from_signal(error)
             self._announcer.ending(request, claim.grant)
             endings.fail(request, error)
             return claim.leave("done", error=describe(error))

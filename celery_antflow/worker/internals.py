@@ -9,6 +9,7 @@ import os
 import signal
 import sys
 from collections.abc import Callable, Iterable, Sequence
+from traceback import walk_tb
 from types import TracebackType
 from typing import Any
 
@@ -155,6 +156,16 @@ def announce_revoked(request: Any, reason: str, *, expired: bool) -> None:
 def is_cold_shutdown() -> bool:
     # Celery keeps the exit code there, which can be 0.
     return state.should_terminate is not None and state.should_terminate is not False
+
+
+def reraise_if_from_signal(error: BaseException) -> None:
+    """Celery's shutdown handlers can raise on any line, and that is no fault of the call at hand.
+
+    A cold shutdown of the threads pool does, since that pool cannot cancel a task.
+    """
+    for frame, _ in walk_tb(error.__traceback__):
+        if frame.f_globals.get("__name__") == "celery.apps.worker":
+            raise error
 
 
 def was_cancelled(request: Any) -> bool:

@@ -8,7 +8,7 @@ from collections import deque
 from typing import Any
 
 from celery_antflow.store.identity import WorkerIdentity
-from celery_antflow.worker import endings
+from celery_antflow.worker import endings, internals
 from celery_antflow.worker.announcer import Announcer
 from celery_antflow.worker.arrivals import Arrival, make_arrival
 from celery_antflow.worker.claims import ClaimRunner
@@ -88,9 +88,11 @@ class Session:
                 window = self.receipts.redelivery_window
                 return make_arrival(request, self.routes, self._worker.group, window, received_at)
             except Exception as error:
+                internals.reraise_if_from_signal(error)
                 endings.fail(request, error)
                 request.acknowledge()
-        except Exception:
+        except Exception as error:
+            internals.reraise_if_from_signal(error)
             logger.exception("Could not end %s[%s]", request.name, request.id)
             request.reject(requeue=False)
         self._slots.forget(request)
