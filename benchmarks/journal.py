@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import os
+import statistics
 import struct
 import time
 from pathlib import Path
@@ -17,6 +19,10 @@ class Entry(NamedTuple):
     #: On the monotonic clock, which all processes share.
     start: float
     end: float
+
+
+def median_gap_ms(entries: list[Entry]) -> float:
+    return 1000 * statistics.median(b.start - a.end for a, b in itertools.pairwise(entries))
 
 
 class Journal:

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import itertools
 import statistics
 import time
 from collections.abc import Iterator
 
 from benchmarks.figures import Effort, Figure, ratios
-from benchmarks.journal import Entry
+from benchmarks.journal import median_gap_ms
 from benchmarks.testbed import Testbed, open_testbed
 from celery_antflow import control, mutex
 from celery_antflow.stores import store_for
@@ -42,10 +41,6 @@ def hand_over_beside_keys_ms(bed: Testbed, count: int) -> float:
     with mutex("line"):
         park(bed, in_line=count)
     return median_gap_ms(bed.journal.wait_for(count))
-
-
-def median_gap_ms(entries: list[Entry]) -> float:
-    return 1000 * statistics.median(b.start - a.end for a, b in itertools.pairwise(entries))
 
 
 def idle_commands_a_second(bed: Testbed, seconds: float) -> float:

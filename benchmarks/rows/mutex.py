@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import functools
 import itertools
-import statistics
 import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from benchmarks.apps.stock import TOKENS
 from benchmarks.figures import Effort, Figure, ratios
+from benchmarks.journal import median_gap_ms
 from benchmarks.testbed import Testbed, open_testbed
 
 OURS = "celery_antflow"
@@ -41,7 +41,7 @@ def contend(bed: Testbed, task: str, count: int) -> Outcome:
         count / (entries[-1].end - began),
         (plain.start - plain_sent) * 1000,
         max(entry.number - place for place, entry in enumerate(entries)),
-        1000 * statistics.median(b.start - a.end for a, b in itertools.pairwise(entries)),
+        median_gap_ms(entries),
     )
 
 

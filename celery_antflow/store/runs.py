@@ -149,4 +149,4 @@ class News:
             self._store.client.xread({self._key: run.get("news", "0-0")}, block=block)
 
     def close(self) -> None:
-        self._store.client.close()
+        self._store.close()

@@ -6,16 +6,14 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from celery_antflow import RateLimit, WaitTimeout, rate_limit
-from tests.harness import RedisServer
 
 YEAR = 365 * 86400
 
 
 @pytest.fixture
-def server(new_app):
-    with RedisServer() as server:
-        new_app(antflow_store_url=server.url)
-        yield server
+def server(new_app, redis_server):
+    new_app(antflow_store_url=redis_server.url)
+    return redis_server
 
 
 def spend(limit, times=1):
