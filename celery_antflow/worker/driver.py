@@ -27,6 +27,7 @@ class Driver:
         self._alarm = math.inf
         self._has_hub_timer = False
         self._is_closed = False
+        self._from_signal: Callable[[], None] | None = None
         self._stir = threading.Event()
         self._reader, self._writer = socket.socketpair()
         self._reader.setblocking(False)
@@ -84,6 +85,11 @@ class Driver:
             self._has_hub_timer = True
             self._hub.call_later(seconds, self._on_hub_timer)
 
+    def call_from_signal(self, callback: Callable[[], None]) -> None:
+        """Like the hub's `call_soon`, whose lock the interrupted code may hold."""
+        self._from_signal = callback
+        self._interrupt_poll()
+
     def turn_now(self) -> None:
         with self.lock:
             self._is_requested = False
@@ -112,6 +118,9 @@ class Driver:
         with contextlib.suppress(BlockingIOError):
             self._reader.recv(4096)
         self._hub.call_soon(self._turn_on_hub)
+        if callback := self._from_signal:
+            self._from_signal = None
+            self._hub.call_soon(callback)
 
     def _run(self) -> None:
         while not self._is_closed:

@@ -158,6 +158,16 @@ def is_cold_shutdown() -> bool:
     return state.should_terminate is not None and state.should_terminate is not False
 
 
+def cold_shutdown_handlers() -> dict[int, Any]:
+    """By signal. `REMAP_SIGTERM` adds one, and a worker that is embedded in a thread has none."""
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGQUIT, signal.SIGTERM)}
+    return {
+        number: handler
+        for number, handler in handlers.items()
+        if getattr(handler, "__name__", None) == "worker_Cold"
+    }
+
+
 def reraise_if_from_signal(error: BaseException) -> None:
     """Celery's shutdown handlers can raise on any line, and that is no fault of the call at hand.
 

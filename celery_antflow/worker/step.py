@@ -20,6 +20,7 @@ from celery_antflow.store.identity import become_worker, cease_to_be_worker
 from celery_antflow.stores import store_for
 from celery_antflow.tasks.setup import check_tasks
 from celery_antflow.worker import internals
+from celery_antflow.worker.cold_shutdown import ColdShutdown
 from celery_antflow.worker.gate import Gate
 from celery_antflow.worker.routes import Routes
 
@@ -82,6 +83,7 @@ class GateStep(bootsteps.StartStopStep):
         with self.gate.driver.lock:
             self.gate.driver.attach(hub)
             self.gate.open()
+        ColdShutdown(self.gate).take_over_signals()
 
     def stop(self, consumer: Any) -> None:
         self.gate.close()

@@ -1,23 +1,50 @@
-"""A cold shutdown that strikes while the worker computes a call's key."""
+"""Cold shutdowns that strike at the worst moments."""
 
 import os
 import signal
 
-from celery_antflow import limited_task
-from tests.harness import latch, make_app
+from billiard.connection import Connection
+
+from celery_antflow import limited_task, mutex
+from tests.harness import latch, make_app, span
 
 app = make_app()
 
 
 def key():
-    if "QUIT_IN_KEY" in os.environ:
-        signal.raise_signal(signal.SIGQUIT)
+    if name := os.environ.get("STUCK_IN_KEY"):
+        latch(name).open()
+        latch("key").wait()
     return "m"
+
+
+def send_and_strike(connection, *args, send=Connection.send_offset):
+    """The pool writes a job's length and its body apart, so this strikes between the two."""
+    Connection.send_offset = send
+    sent = send(connection, *args)
+    signal.raise_signal(getattr(signal, os.environ["STRIKE_IN_A_JOB"]))
+    return sent
+
+
+if "STRIKE_IN_A_JOB" in os.environ:
+    Connection.send_offset = send_and_strike
 
 
 @limited_task(mutex=key, acks_late=True)
 def struck():
     return "ran"
+
+
+@limited_task(mutex="m", acks_late=True)
+def holder():
+    with span("holder"):
+        latch().wait()
+
+
+@app.task
+def block():
+    with mutex("m"):
+        return "ran"
 
 
 @app.task

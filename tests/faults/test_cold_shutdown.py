@@ -1,12 +1,53 @@
+import os
+import signal
+
+import pytest
+
 from tests.harness import latch
 
 
-def test_an_error_in_celerys_shutdown_does_not_fail_the_call_that_it_interrupts(make_site):
+@pytest.mark.parametrize(
+    "env",
+    [{"STRIKE_IN_A_JOB": "SIGQUIT"}, {"STRIKE_IN_A_JOB": "SIGTERM", "REMAP_SIGTERM": "SIGQUIT"}],
+    ids=["SIGQUIT", "remapped SIGTERM"],
+)
+def test_a_signal_in_the_middle_of_a_job_does_not_hang_the_worker(make_site, env):
     site = make_site("cold")
-    worker = site.start_worker(pool="threads", env={"QUIT_IN_KEY": "1"})
+    worker = site.start_worker(env=env)
+    result = site.tasks.struck.delay()
+    worker.wait()
+    assert "Cold shutdown" in worker.log
+    site.start_worker()
+    assert result.get(timeout=30) == "ran"
+
+
+def test_a_task_that_celery_waits_for_gets_the_permit_of_one_that_it_cancelled(make_site):
+    site = make_site("cold")
+    worker = site.start_worker()
+    site.tasks.holder.delay()
+    (holder,) = site.wait_for_spans(1, "holder")
+    # Celery cancels only the jobs that it has seen a process accept.
+    (idle,) = set(worker.child_pids()) - {holder.pid}
+    os.kill(idle, signal.SIGSTOP)
+    result = site.tasks.block.delay()
+    worker.wait_for_log(f"[{result.id}] received")
+    site.wait_until_workers_answer()
+    worker.stop_cold(wait=False)
+    site.wait_for_spans(1, "holder", finished=True)
+    os.kill(idle, signal.SIGCONT)
+    assert result.get(timeout=30) == "ran"
+    worker.wait()
+
+
+def test_a_stuck_worker_shuts_down_too_and_keeps_the_call_that_was_interrupted(make_site):
+    site = make_site("cold")
+    worker = site.start_worker(pool="threads", env={"STUCK_IN_KEY": "stuck"})
     site.tasks.busy.delay()
     latch("busy").wait()
     result = site.tasks.struck.delay()
+    latch("stuck").wait()
+    # On the threads pool, Celery's handler raises an error into whatever it has interrupted.
+    worker.stop_cold(wait=False)
     worker.wait_for_log("worker: Hitting Ctrl+C again")
     latch().open()
     worker.wait()
