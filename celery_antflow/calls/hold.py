@@ -36,17 +36,16 @@ class Hold:
         self.holding: running.Holding | None = None
         self._taken: Permit | None = None
         if reentrant and (held := running.permits_held()):
-            held = [permit for permit in held if permit.realm == store_for(app).settings.realm]
             missing = []
             for need in plan.needs:
                 # A rate is spent, not held.
-                if need.per is None and (permit := running.holder_of(need, held)):
+                if need.per is None and (permit := running.holder_of(need, held, app)):
                     self.permit = permit
                 else:
                     missing.append(need)
             plan = replace(plan, needs=tuple(missing))
         if reentrant and plan.wait_timeout is None and plan.on_conflict != "skip":
-            _warn_of_waiting_for_parent(plan, label)
+            _warn_of_waiting_for_parent(app, plan, label)
         self._plan = plan
         worker = current_worker()
         self._request: dict[str, Any] = {
@@ -115,11 +114,11 @@ class Hold:
             )
 
 
-def _warn_of_waiting_for_parent(plan: Plan, label: str) -> None:
+def _warn_of_waiting_for_parent(app: Any, plan: Plan, label: str) -> None:
     # Sharing the parent's permit would let all its children in at once, so this one has to wait.
     permits = running.permits_of_ancestors()
     for need in plan.needs:
-        if need.per is None and need.size == 1 and running.holder_of(need, permits):
+        if need.per is None and need.size == 1 and running.holder_of(need, permits, app):
             logger.warning(
                 "%s waits for %r, which is held by the asyncio task or thread that started it. "
                 "If that one awaits it, neither will finish: take the limit in only one of them.",

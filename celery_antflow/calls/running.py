@@ -85,8 +85,10 @@ def permits_of_ancestors() -> list[Permit]:
     return [h.permit for h in _holdings.get() if not h.has_ended and not h.is_mine()]
 
 
-def holder_of(need: Need, permits: list[Permit]) -> Permit | None:
-    return next((permit for permit in permits if need.id in permit.slots), None)
+def holder_of(need: Need, permits: list[Permit], app: Any) -> Permit | None:
+    """A limit of the same name in another app's store or namespace is another limit."""
+    named = (permit for permit in permits if need.id in permit.slots)
+    return next((permit for permit in named if permit.realm == store_for(app).settings.realm), None)
 
 
 def _from_gate() -> list[Permit]:

@@ -18,6 +18,10 @@ def start_real_thread(target: Callable[[], None]) -> None:
     _original("start_new_thread")(target, ())
 
 
+def real_thread_id() -> int:
+    return int(_original("get_ident")())
+
+
 def real_lock() -> _thread.LockType:
     """Return a lock that must never be held across I/O."""
     lock: _thread.LockType = _original("allocate_lock")()

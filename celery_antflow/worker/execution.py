@@ -26,7 +26,7 @@ from celery_antflow.worker import internals
 logger = logging.getLogger("celery_antflow")
 
 _PAUSE_AFTER_POOL_ERROR = 5
-_HOOKS = ("on_success", "on_failure", "on_timeout")
+_HOOKS = ("on_success", "on_failure", "on_timeout", "cancel")
 
 
 class Execution:
@@ -51,6 +51,8 @@ class Execution:
         self._doomed_process: Any = None
         self._has_ended = False
         self._is_fenced = False
+        self._is_cancelled = False
+        self._is_being_cancelled = False
         self._was_cut_short = False
         self._is_rejected_for_requeue = False
 
@@ -58,7 +60,7 @@ class Execution:
         request = self.request
         self._celery_hooks = {name: getattr(request, name) for name in _HOOKS}
         request.on_success, request.on_failure = self._on_success, self._on_failure
-        request.on_timeout = self._on_timeout
+        request.on_timeout, request.cancel = self._on_timeout, self._cancel
         if self.permit:
             internals.divert_acks(request, self._on_reject)
         handle: Any = None
@@ -86,6 +88,9 @@ class Execution:
 
     @property
     def is_still_dying(self) -> bool:
+        # Celery marks a call that it cancels as RETRY, which must come before its final state.
+        if self._is_being_cancelled:
+            return True
         return self._doomed_process is not None and self._doomed_process.exitcode is None
 
     @property
@@ -147,7 +152,7 @@ class Execution:
 
     def _on_success(self, outcome: Any, **options: Any) -> None:
         try:
-            # This is what the gevent pool makes of a greenlet that was killed.
+            # The gevent pool makes this of a greenlet that was killed, and Celery would ack it.
             if outcome == (False, None, None) and self._was_stopped_by_worker():
                 self._was_cut_short = True
             else:
@@ -178,13 +183,18 @@ class Execution:
             self.error = TimeLimitExceeded(timeout)
         self._celery_hooks["on_timeout"](soft, timeout)
 
+    def _cancel(self, *args: Any, **options: Any) -> None:
+        self._is_cancelled = self._is_being_cancelled = True
+        try:
+            self._celery_hooks["cancel"](*args, **options)
+        finally:
+            self._is_being_cancelled = False
+
     def _on_reject(self, logger: object, errors: object, requeue: bool) -> None:
         self._is_rejected_for_requeue = requeue
 
     def _was_stopped_by_worker(self) -> bool:
-        return bool(self.permit) and (
-            self._is_fenced or internals.is_cold_shutdown() or internals.was_cancelled(self.request)
-        )
+        return self._is_fenced or self._is_cancelled or internals.is_cold_shutdown()
 
     def _end_job(self) -> None:
         # A thread or a greenlet ends when its slot is free, which is a little later.

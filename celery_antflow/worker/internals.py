@@ -21,6 +21,7 @@ from celery.app.routes import Router
 from celery.app.task import Context
 from celery.app.trace import TraceInfo
 from celery.concurrency.asynpool import AsynPool
+from celery.platforms import EX_FAILURE
 from celery.utils.functional import noop
 from celery.utils.imports import symbol_by_name
 from celery.worker import request as request_module
@@ -36,7 +37,7 @@ logger = logging.getLogger("celery_antflow")
 _RELIED_ON = (
     (
         Request,
-        "_on_ack _on_reject _announce_revoked _context _already_cancelled execute_using_pool",
+        "_on_ack _on_reject _announce_revoked _context execute_using_pool",
     ),
     (Consumer, "_restore_prefetch_count_after_connection_restart add_task_queue cancel_task_queue"),
     (ApplyResult, "_write_to accepted discard"),
@@ -61,7 +62,7 @@ WRAPPED = (
 
 def check(relied_on: Iterable[tuple[Any, str]] = _RELIED_ON) -> None:
     missing = [
-        f"{owner.__name__}.{name}"
+        f"{getattr(owner, '__name__', type(owner).__name__)}.{name}"
         for owner, names in relied_on
         for name in names.split()
         if not hasattr(owner, name)
@@ -71,6 +72,12 @@ def check(relied_on: Iterable[tuple[Any, str]] = _RELIED_ON) -> None:
             f"Celery {celery.__version__} has no {', '.join(missing)}, which celery-antflow needs "
             "to enforce limits. Install Celery 5.5 to 5.7, or a newer celery-antflow."
         )
+
+
+def check_pool(pool: Any) -> None:
+    """These exist only once the pool has started."""
+    if isinstance(pool._pool, AsynPool):
+        check([(pool._pool, "outbound_buffer _active_writes _all_inqueues _busy_workers")])
 
 
 class RequestFactory:
@@ -158,6 +165,10 @@ def is_cold_shutdown() -> bool:
     return state.should_terminate is not None and state.should_terminate is not False
 
 
+def ask_for_cold_shutdown() -> None:
+    state.should_terminate = EX_FAILURE
+
+
 def cold_shutdown_handlers() -> dict[int, Any]:
     """By signal. `REMAP_SIGTERM` adds one, and a worker that is embedded in a thread has none."""
     handlers = {number: signal.getsignal(number) for number in (signal.SIGQUIT, signal.SIGTERM)}
@@ -176,10 +187,6 @@ def reraise_if_from_signal(error: BaseException) -> None:
     for frame, _ in walk_tb(error.__traceback__):
         if frame.f_globals.get("__name__") == "celery.apps.worker":
             raise error
-
-
-def was_cancelled(request: Any) -> bool:
-    return bool(request._already_cancelled)
 
 
 def was_revoked(request: Any) -> bool:

@@ -72,7 +72,9 @@ class GateStep(bootsteps.StartStopStep):
     def start(self, consumer: Any) -> None:
         if not self._has_started:
             self._has_started = True
+            internals.check_pool(consumer.pool)
             internals.notice_deaths_at_once(consumer.pool)
+            ColdShutdown(consumer, self.gate).take_over_signals()
             self.gate.start()
             logger.info("Limits are kept in %s", self.settings.safe_url)
         if not consumer.hub:
@@ -83,7 +85,6 @@ class GateStep(bootsteps.StartStopStep):
         with self.gate.driver.lock:
             self.gate.driver.attach(hub)
             self.gate.open()
-        ColdShutdown(self.gate).take_over_signals()
 
     def stop(self, consumer: Any) -> None:
         self.gate.close()

@@ -42,12 +42,18 @@ def holder():
 
 
 @app.task
+def process_id():
+    return os.getpid()
+
+
+@app.task
 def block():
     with mutex("m"):
         return "ran"
 
 
-@app.task
+@app.task(acks_late=True)
 def busy():
     latch("busy").open()
     latch().wait()
+    return "ran"

@@ -123,6 +123,20 @@ def test_a_child_that_would_wait_for_its_parent_for_ever_is_warned_of(caplog):
     assert "waits for 'mutex:m', which is held by the asyncio task" in caplog.text
 
 
+def test_a_child_that_takes_the_same_name_in_another_store_is_not_warned_of(new_app, caplog):
+    async def child():
+        new_app()
+        async with mutex("m"):
+            return "ran"
+
+    async def main():
+        async with mutex("m"):
+            return await asyncio.create_task(child())
+
+    assert asyncio.run(main()) == "ran"
+    assert "waits for" not in caplog.text
+
+
 def test_costs_keys_and_slots(is_free):
     db, tenant = Semaphore("db", 3), Semaphore("tenant", 1, key="{tenant_id}")
     with concurrency_limit(db.cost(2), tenant.key("acme")):

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import signal
+import subprocess
 import threading
 import time
 
@@ -60,12 +61,21 @@ class Machine:
 
     def stop_warm(self, _):
         self.worker.stop(wait=False)
-        self.worker.wait(120)
-        self._replace()
+        self._replace_once_stopped()
 
     def stop_cold(self, _):
         self.worker.stop_cold(wait=False)
-        self.worker.wait(120)
+        self._replace_once_stopped()
+
+    def _replace_once_stopped(self):
+        try:
+            self.worker.wait(120)
+        except subprocess.TimeoutExpired:
+            # Celery answers this signal with the stack of every thread.
+            self.worker.signal(signal.SIGUSR1)
+            self.worker.wait_for_log("LOCAL VARIABLES")
+            print(f"--- {self.worker.name} would not stop ---\n{self.worker.log[-60_000:]}")
+            raise
         self._replace()
 
     def freeze(self, seconds):

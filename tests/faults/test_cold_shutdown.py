@@ -3,7 +3,7 @@ import signal
 
 import pytest
 
-from tests.harness import latch
+from tests.harness import latch, wait_until
 
 
 @pytest.mark.parametrize(
@@ -25,13 +25,16 @@ def test_a_task_that_celery_waits_for_gets_the_permit_of_one_that_it_cancelled(m
     site = make_site("cold")
     worker = site.start_worker()
     site.tasks.holder.delay()
-    (holder,) = site.wait_for_spans(1, "holder")
+    site.wait_for_spans(1, "holder")
+    idle = site.tasks.process_id.delay().get(timeout=30)
+    site.wait_until_workers_answer()
+    inspect = site.app.control.inspect([worker.name], timeout=10)
+    wait_until(lambda: len(inspect.active()[worker.name]) == 1)
     # Celery cancels only the jobs that it has seen a process accept.
-    (idle,) = set(worker.child_pids()) - {holder.pid}
     os.kill(idle, signal.SIGSTOP)
     result = site.tasks.block.delay()
     worker.wait_for_log(f"[{result.id}] received")
-    site.wait_until_workers_answer()
+    assert inspect.ping()
     worker.stop_cold(wait=False)
     site.wait_for_spans(1, "holder", finished=True)
     os.kill(idle, signal.SIGCONT)
@@ -53,3 +56,26 @@ def test_a_stuck_worker_shuts_down_too_and_keeps_the_call_that_was_interrupted(m
     worker.wait()
     site.start_worker(pool="threads")
     assert result.get(timeout=30) == "ran"
+
+
+def test_a_plain_acks_late_task_that_gevent_kills_goes_back_to_the_broker(make_site):
+    site = make_site("cold")
+    worker = site.start_worker(pool="gevent")
+    result = site.tasks.busy.delay()
+    latch("busy").wait()
+    worker.stop_cold()
+    latch().open()
+    site.start_worker(pool="gevent")
+    assert result.get(timeout=30) == "ran"
+
+
+def test_a_solo_worker_stops_and_frees_the_permit_of_the_call_that_it_fails(make_site):
+    site = make_site("cold", antflow_lease=100)
+    worker = site.start_worker(pool="solo")
+    holder = site.tasks.holder.delay()
+    site.wait_for_spans(1, "holder")
+    worker.stop_cold()
+    with pytest.raises(NotImplementedError):
+        holder.get(timeout=30)
+    site.start_worker()
+    assert site.tasks.struck.delay().get(timeout=30) == "ran"

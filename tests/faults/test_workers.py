@@ -7,11 +7,13 @@ from tests.harness import get_all, latch, wait_until
 from tests.harness.lines import hold, line_up, parked
 
 
-def test_a_cold_shutdown_puts_an_acks_late_call_back_at_the_front(make_site):
+@pytest.mark.parametrize("pool", ["prefork", "gevent"])
+def test_a_cold_shutdown_puts_an_acks_late_call_back_at_the_front(make_site, pool):
     site = make_site("faults", antflow_lease=100)
-    worker = site.start_worker()
-    results = [hold(site, site.tasks.late), *line_up(site.tasks.late, [1])]
+    worker = site.start_worker(pool=pool)
+    holder = hold(site, site.tasks.late)
     site.start_worker()
+    results = [holder, *line_up(site.tasks.late, [1])]
     worker.stop_cold()
     site.wait_for_spans(2, "work", n=0)
     latch().open()
@@ -20,11 +22,13 @@ def test_a_cold_shutdown_puts_an_acks_late_call_back_at_the_front(make_site):
     site.assert_no_leaks()
 
 
-def test_a_cold_shutdown_gives_an_early_ack_call_a_final_state(make_site):
+@pytest.mark.parametrize("pool", ["prefork", "gevent"])
+def test_a_cold_shutdown_gives_an_early_ack_call_a_final_state(make_site, pool):
     site = make_site("faults", antflow_lease=100)
-    worker = site.start_worker()
-    holder, (waiter,) = hold(site), line_up(site.tasks.early, [1])
+    worker = site.start_worker(pool=pool)
+    holder = hold(site)
     site.start_worker()
+    (waiter,) = line_up(site.tasks.early, [1])
     worker.stop_cold()
     assert waiter.get(timeout=30) == 1
     wait_until(lambda: holder.state in ("FAILURE", "REVOKED"))
