@@ -21,7 +21,7 @@ from kombu.utils.encoding import safe_str
 
 from celery_antflow.calls.snooze import Snooze
 from celery_antflow.permit import Permit
-from celery_antflow.worker import internals
+from celery_antflow.worker import internals, pools
 
 logger = logging.getLogger("celery_antflow")
 
@@ -98,15 +98,13 @@ class Execution:
         """Whether its code may be running, though the pool was stopped."""
         if self._has_ended:
             return self.is_still_dying
-        if not internals.is_job(self._handle):
+        if not pools.is_job(self._handle):
             return True
-        process = internals.process_of(self._pool, self._handle)
+        process = pools.process_of(self._pool, self._handle)
         return process is not None and process.exitcode is None
 
     def withdraw_if_unsent(self) -> None:
-        if internals.is_job(self._handle) and internals.withdraw_if_unsent(
-            self._pool, self._handle
-        ):
+        if pools.is_job(self._handle) and pools.withdraw_if_unsent(self._pool, self._handle):
             self._end()
 
     def fence(self) -> bool:
@@ -114,12 +112,12 @@ class Execution:
         handle = self._handle
         if self._is_fenced or self._has_ended:
             return True
-        if internals.is_job(handle):
-            process = internals.process_of(self._pool, handle)
+        if pools.is_job(handle):
+            process = pools.process_of(self._pool, handle)
             if process is None:
                 return False
             self._is_fenced = True
-            internals.kill(process)
+            pools.kill(process)
         elif hasattr(handle, "kill") and hasattr(handle, "parent"):
             self._is_fenced = True
             handle.parent.loop.run_callback_threadsafe(lambda: handle.kill(block=False))
@@ -166,10 +164,10 @@ class Execution:
         self.error = error.exc if isinstance(error, ExceptionWithTraceback) else error
         is_from_task = options.get("return_ok", False)
         try:
-            if not is_from_task and internals.is_job(self._handle):
+            if not is_from_task and pools.is_job(self._handle):
                 self.doomed_pid = self.request.worker_pid
                 if _ends_its_process(self.error):
-                    self._doomed_process = internals.process_of(self._pool, self._handle)
+                    self._doomed_process = pools.process_of(self._pool, self._handle)
             if not is_from_task and self.permit and self._was_stopped_by_worker():
                 self._was_cut_short = True
             elif self.permit or self.snooze is None:

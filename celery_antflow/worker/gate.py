@@ -13,7 +13,7 @@ from celery_antflow.permit import Permit
 from celery_antflow.settings import Settings
 from celery_antflow.store.identity import WorkerIdentity
 from celery_antflow.store.link import Batch, Link, WorkerLease
-from celery_antflow.worker import internals, refusal
+from celery_antflow.worker import internals, pools, refusal
 from celery_antflow.worker.arrivals import Arrival, needs_store
 from celery_antflow.worker.claims import Claim, claims_in
 from celery_antflow.worker.driver import Driver
@@ -102,7 +102,7 @@ class Gate:
             self.session.start_plain(plain)
         self._start_claims()
         if self.driver.is_on_hub:
-            internals.write_jobs_now(self._consumer.pool, self._consumer.hub)
+            pools.write_jobs_now(self._consumer.pool, self._consumer.hub)
         self._plan_next_turn()
 
     def _is_gathering(self) -> bool:

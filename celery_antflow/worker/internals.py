@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import logging
-import os
 import signal
 import sys
+import threading
 from collections.abc import Callable, Iterable, Sequence
 from traceback import walk_tb
 from types import TracebackType
@@ -44,7 +43,7 @@ _RELIED_ON = (
     (RedisQoS, "pipe_or_acquire unacked_index_key unacked_key"),
     (trace, "ExceptionInfo"),
     (Pool, "_process_by_pid"),
-    (AsynPool, "_event_process_exit"),
+    (AsynPool, "_event_process_exit _track_child_process"),
     (request_module, "create_request_cls"),
     (strategy, "hybrid_to_proto2 proto1_to_proto2"),
     (state, "requests reserved_requests active_requests task_reserved should_terminate"),
@@ -72,12 +71,6 @@ def check(relied_on: Iterable[tuple[Any, str]] = _RELIED_ON) -> None:
             f"Celery {celery.__version__} has no {', '.join(missing)}, which celery-antflow needs "
             "to enforce limits. Install Celery 5.5 to 5.7, or a newer celery-antflow."
         )
-
-
-def check_pool(pool: Any) -> None:
-    """These exist only once the pool has started."""
-    if isinstance(pool._pool, AsynPool):
-        check([(pool._pool, "outbound_buffer _active_writes _all_inqueues _busy_workers")])
 
 
 class RequestFactory:
@@ -152,6 +145,16 @@ def _ack_in_one_round_trip(qos: Any, messages: Sequence[Any]) -> None:
         message._state = "ACK"
 
 
+def set_prefetch_from_this_thread_only(consumer: Any) -> None:
+    """After a reconnect Celery raises the prefetch at each ack, and waits for RabbitMQ's answer.
+
+    Two threads that read one connection take each other's answers, and wait for ever. The consumer
+    sends a changed value on its next pass anyway.
+    """
+    send, owner = consumer.qos.set, threading.get_ident()
+    consumer.qos.set = lambda count: send(count) if threading.get_ident() == owner else count
+
+
 def context_of(request: Any) -> Any:
     return request._context
 
@@ -205,54 +208,6 @@ def queue_names_by_consumer_tag(task_consumer: Any) -> dict[str, str]:
     return {tag: name for name, tag in task_consumer._active_tags.items()}
 
 
-def pool_size(consumer: Any) -> int:
-    # A cold shutdown stops the pool from a signal handler, which can interrupt the gate anywhere.
-    if not consumer.pool.active:
-        return 0
-    if autoscaler := getattr(consumer.controller, "autoscaler", None):
-        return int(autoscaler.max_concurrency)
-    pool = consumer.pool
-    # Before Celery 5.7, a green pool's `num_processes` counts only its busy greenlets.
-    return int(pool._pool.size if pool.is_green else pool.num_processes)
-
-
-def is_job(handle: object) -> bool:
-    """Tell whether `execute_using_pool` gave a job of the prefork pool."""
-    return isinstance(handle, ApplyResult)
-
-
-def process_of(pool: Any, job: Any) -> Any:
-    """Return the pool process that has the job, if it is known and has not been reaped."""
-    pids = job.worker_pids()
-    if not pids:
-        return job._write_to
-    return pool._pool._process_by_pid(pids[0])[0] if pool._pool else None
-
-
-def write_jobs_now(pool: Any, hub: Any) -> None:
-    """Give idle pool processes their jobs, which would else wait for a poll of their pipes."""
-    processes = pool._pool if pool.uses_semaphore else None
-    if isinstance(processes, AsynPool) and processes.outbound_buffer and pool.active:
-        idle = processes._all_inqueues - processes._busy_workers - processes._active_writes
-        hub.consolidate_callback(list(idle)[: len(processes.outbound_buffer)])
-
-
-def notice_deaths_at_once(pool: Any) -> None:
-    """A dying process closes its pipes before it can be reaped. If the pool looks in between, it
-    would not look again for 5 s."""
-    processes = pool._pool
-    if not isinstance(processes, AsynPool):
-        return
-    on_exit = processes._event_process_exit
-
-    def look_until_reaped(hub: Any, process: Any, pause: float = 0.002) -> None:
-        on_exit(hub, process)
-        if process in processes._pool and pause < 5:
-            hub.call_later(pause, look_until_reaped, hub, process, pause * 2)
-
-    processes._event_process_exit = look_until_reaped
-
-
 @functools.cache
 def skip_tracebacks_of(signal_type: type[BaseException]) -> None:
     """Celery copies and formats the whole traceback of an `Ignore` twice, and sends it to the main
@@ -268,26 +223,3 @@ def skip_tracebacks_of(signal_type: type[BaseException]) -> None:
         return describe(exc_info, **options)
 
     trace.ExceptionInfo = describe_briefly
-
-
-def kill(process: Any) -> None:
-    with contextlib.suppress(ProcessLookupError):
-        if process.exitcode is None:
-            os.kill(process.pid, signal.SIGKILL)
-
-
-def withdraw_if_unsent(pool: Any, job: Any) -> bool:
-    """Once the event loop has stopped: take back a job that no process was given, or track it.
-
-    On a reconnect the pool forgets every job that it has not seen accepted, and in Celery 5.5
-    all others too, though one that it has written to a process still runs.
-    """
-    if job.ready():
-        return False
-    if job._write_to is None and not job.accepted():
-        job.discard()
-        return True
-    job._cache[job._job] = job
-    if job._write_to is not None and pool._pool and job._write_to.exitcode is None:
-        pool._pool._busy_workers.add(job._write_to.inqW_fd)
-    return False

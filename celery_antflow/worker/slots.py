@@ -11,7 +11,7 @@ from typing import Any
 from celery.worker import state
 
 from celery_antflow.permit import Permit
-from celery_antflow.worker import internals
+from celery_antflow.worker import internals, pools
 from celery_antflow.worker.execution import Execution
 
 logger = logging.getLogger("celery_antflow")
@@ -33,7 +33,7 @@ class Slots:
 
     @property
     def free(self) -> int:
-        return min(self.cap, internals.pool_size(self._consumer)) - len(self._running)
+        return min(self.cap, pools.pool_size(self._consumer)) - len(self._running)
 
     @property
     def needs_another_look(self) -> bool:

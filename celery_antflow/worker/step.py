@@ -19,7 +19,7 @@ from celery_antflow.store import hold_lease
 from celery_antflow.store.identity import become_worker, cease_to_be_worker
 from celery_antflow.stores import store_for
 from celery_antflow.tasks.setup import check_tasks
-from celery_antflow.worker import internals
+from celery_antflow.worker import internals, pools
 from celery_antflow.worker.cold_shutdown import ColdShutdown
 from celery_antflow.worker.gate import Gate
 from celery_antflow.worker.routes import Routes
@@ -70,10 +70,11 @@ class GateStep(bootsteps.StartStopStep):
         consumer.cancel_task_queue = self._then_find_routes(consumer, consumer.cancel_task_queue)
 
     def start(self, consumer: Any) -> None:
+        internals.set_prefetch_from_this_thread_only(consumer)
         if not self._has_started:
             self._has_started = True
-            internals.check_pool(consumer.pool)
-            internals.notice_deaths_at_once(consumer.pool)
+            pools.check(consumer.pool)
+            pools.watch_for_deaths(consumer.pool)
             ColdShutdown(consumer, self.gate).take_over_signals()
             self.gate.start()
             logger.info("Limits are kept in %s", self.settings.safe_url)

@@ -158,3 +158,24 @@ def test_a_holder_and_its_line_outlive_a_restart_of_the_broker(open_site, rabbit
     assert site.spans("work").order("n") == [0, 1, 2, 3]
     assert not any(site.spans("work").order("lost"))
     site.assert_no_leaks()
+
+
+@pytest.mark.parametrize("pool", ["threads", "gevent"])
+def test_a_busy_worker_goes_on_after_it_has_reconnected(open_site, rabbitmq, pool):
+    """Celery then raises its prefetch at each ack, from whichever thread has acked."""
+    site = open_site()
+    with Proxy(rabbitmq) as link:
+        url = rabbitmq.url.replace(str(rabbitmq.port), str(link.port))
+        worker = site.start_worker(pool=pool, concurrency=12, settings={"broker_url": url})
+        results = [site.tasks.wide.delay(n, "go") for n in range(8)]
+        site.wait_for_spans(8, "work")
+        link.cut()
+        worker.wait_for_log("Connection to broker lost")
+        results += [(site.tasks.wide if n % 2 else site.tasks.plain).delay(n) for n in range(8, 60)]
+        link.heal()
+        link.delay(0.05)
+        assert get_all(results[8:]) == list(range(8, 60))
+        worker.wait_for_log("Prefetch count has been restored")
+        latch().open()
+        assert get_all(results[:8]) == list(range(8))
+        worker.stop()
