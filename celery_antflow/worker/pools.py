@@ -10,6 +10,7 @@ from typing import Any
 
 from billiard.pool import ApplyResult
 from celery.concurrency.asynpool import AsynPool
+from celery.utils.functional import noop
 
 from celery_antflow.worker import internals
 
@@ -17,9 +18,8 @@ from celery_antflow.worker import internals
 def check(pool: Any) -> None:
     """These exist only once the pool has started."""
     if isinstance(pool._pool, AsynPool):
-        internals.check(
-            [(pool._pool, "outbound_buffer _active_writes _all_inqueues _busy_workers")]
-        )
+        names = "outbound_buffer _active_writers _active_writes _all_inqueues _busy_workers"
+        internals.check([(pool._pool, names)])
 
 
 def pool_size(consumer: Any) -> int:
@@ -86,6 +86,29 @@ def kill(process: Any) -> None:
     with contextlib.suppress(ProcessLookupError):
         if process.exitcode is None:
             os.kill(process.pid, signal.SIGKILL)
+
+
+def reap_after_reconnects(pool: Any) -> None:
+    """On a reconnect the pool forgets jobs and then reaps, which throws away what a dead process
+    last said of its job. Its death can wait until `withdraw_if_unsent` has put the job back."""
+    processes = pool._pool
+    if not isinstance(processes, AsynPool):
+        return
+    flush = pool.flush
+
+    def flush_without_reaping() -> None:
+        # A job that waits for a second process still names the first.
+        for job in processes.outbound_buffer:
+            job._write_to = None
+        # Celery 5.5 needs to reap, to give up a write that it has begun.
+        if not processes._active_writers:
+            processes.maintain_pool = noop
+        try:
+            flush()
+        finally:
+            vars(processes).pop("maintain_pool", None)
+
+    pool.flush = flush_without_reaping
 
 
 def withdraw_if_unsent(pool: Any, job: Any) -> bool:

@@ -75,6 +75,7 @@ class GateStep(bootsteps.StartStopStep):
             self._has_started = True
             pools.check(consumer.pool)
             pools.watch_for_deaths(consumer.pool)
+            pools.reap_after_reconnects(consumer.pool)
             ColdShutdown(consumer, self.gate).take_over_signals()
             self.gate.start()
             logger.info("Limits are kept in %s", self.settings.safe_url)

@@ -1,29 +1,45 @@
-import os
-import signal
+import contextlib
 
 import psutil
+import pytest
 
+from celery_antflow import status
 from tests.harness import get_all, latch, wait_until
 
 POOL = 6
 
 
-def kill_children_together(worker):
-    """The main process hears of every death in one poll."""
+@pytest.fixture
+def broker(make_redis):
+    return make_redis()
+
+
+@pytest.fixture
+def site(make_site, make_redis, broker):
+    return make_site("faults", broker_url=broker.url, antflow_store_url=make_redis().url)
+
+
+@contextlib.contextmanager
+def stopped(pid):
+    process = psutil.Process(pid)
+    process.suspend()
+    wait_until(lambda: process.status() == psutil.STATUS_STOPPED)
+    yield
+    process.resume()
+
+
+def kill_children(worker):
     children = [psutil.Process(pid) for pid in worker.child_pids()]
-    os.kill(worker.pid, signal.SIGSTOP)
     for child in children:
         child.kill()
     wait_until(lambda: all(child.status() == psutil.STATUS_ZOMBIE for child in children))
-    os.kill(worker.pid, signal.SIGCONT)
 
 
-def test_a_worker_reconnects_after_all_its_processes_died_together(make_site, make_redis):
-    broker = make_redis()
-    site = make_site("faults", broker_url=broker.url, antflow_store_url=make_redis().url)
+def test_a_worker_reconnects_after_all_its_processes_died_together(site, broker):
     worker = site.start_worker(concurrency=POOL)
     site.wait_until_workers_answer()
-    kill_children_together(worker)
+    with stopped(worker.pid):
+        kill_children(worker)
     results = [site.tasks.wide.delay(n, "go") for n in range(POOL)]
     site.wait_for_spans(POOL, "work")
     broker.restart()
@@ -31,3 +47,25 @@ def test_a_worker_reconnects_after_all_its_processes_died_together(make_site, ma
     latch().open()
     assert get_all(results) == list(range(POOL))
     assert site.tasks.early.delay(7).get(timeout=30) == 7
+
+
+@pytest.mark.parametrize("has_run", [True, False])
+def test_a_call_ends_whose_process_dies_unheard_as_the_broker_goes(site, broker, has_run):
+    worker = site.start_worker(concurrency=1)
+    site.tasks.plain.delay(0).get(timeout=30)
+    site.wait_until_workers_answer()
+    inspect = site.app.control.inspect([worker.name], timeout=10)
+    wait_until(lambda: not inspect.active()[worker.name])
+    (child,) = map(psutil.Process, worker.child_pids())
+    child.suspend()
+    first = site.tasks.early.delay(0)
+    wait_until(lambda: getattr(status(first.id), "state", None) == "running")
+    assert inspect.ping()
+    with stopped(worker.pid):
+        broker.restart()
+        if has_run:
+            child.resume()
+            wait_until(first.ready)
+        kill_children(worker)
+    assert site.tasks.early.delay(1).get(timeout=30) == 1
+    assert site.spans("work").order("n") == [0, 1]
