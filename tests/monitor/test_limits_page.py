@@ -104,9 +104,15 @@ def test_in_a_browser_the_page_is_live_and_a_waiter_can_be_revoked(site, flower,
         script = "return document.getElementById(arguments[0])?.innerText ?? ''"
         return " ".join(browser.execute_script(script, element_id).split())
 
+    def click(by, name):
+        # On a busy machine, Chromium can drop a mouse event that comes right after a page loads.
+        element = browser.find_element(by, name)
+        assert element.is_displayed()
+        browser.execute_script("arguments[0].click()", element)
+
     holder, waiter = line
     browser.get(f"{flower.url}/workers")
-    browser.find_element("link text", "Limits").click()
+    click("link text", "Limits")
     wait_until(lambda: f"mutex:deploy-{MARKUP} 1 of 1 1 " in text("antflow-limits"))
 
     site.tasks.batches.submit(range(4), run_id="order-7")
@@ -121,6 +127,6 @@ def test_in_a_browser_the_page_is_live_and_a_waiter_can_be_revoked(site, flower,
 
     browser.get(f"{flower.url}/task/{waiter.id}")
     assert f"Waiting for mutex deploy-{MARKUP}" in text("main-content")
-    browser.find_element("id", "task-revoke").click()
+    click("id", "task-revoke")
     flower.wait_for(waiter, state="REVOKED")
     wait_until(lambda: status(waiter.id) is None)
