@@ -1,6 +1,7 @@
 """How many items are where, proved by the spans that the tasks log."""
 
 import itertools
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -112,10 +113,11 @@ def test_a_task_limit_gates_one_task_while_the_stage_fills(site, tasks):
 
 
 def test_a_long_generator_is_read_no_further_than_there_is_room(site, tasks):
+    slow = tasks.step.s(name="slow", wait_for="go", seconds=0.05)
     pipeline = Pipeline(
         [
             Stage("fast", workers=2, tasks=[tasks.step], queue_capacity=4),
-            Stage("slow", workers=3, tasks=[tasks.step.s(name="slow", seconds=0.05)], pull=True),
+            Stage("slow", workers=3, tasks=[slow], pull=True),
         ]
     )
     ahead = []
@@ -126,7 +128,15 @@ def test_a_long_generator_is_read_no_further_than_there_is_room(site, tasks):
             yield n
 
     stream = pipeline.stream(endless())
-    assert len(list(itertools.islice(stream, 30))) == 30
+    with ThreadPoolExecutor(1) as reader:
+        results = reader.submit(list, itertools.islice(stream, 30))
+        try:
+            site.wait_for_spans(2 + 3, "step")
+            wait_until(lambda: len(ahead) >= 4 + 2 + 3)
+            stays(lambda: len(ahead) == 4 + 2 + 3, 0.4)
+        finally:
+            latch().open()
+    assert len(results.result()) == 30
     stream.close()
     assert max(ahead) == 4 + 2 + 3
     assert between(site, "step", "slow").finished().peak() == 2 + 3
