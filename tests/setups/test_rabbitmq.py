@@ -55,7 +55,9 @@ def test_limits_for_one_call_travel_in_amqp_headers(open_site):
     ]
     latch().open()
     assert get_all([holder, *waiters]) == [0, 1, 2]
-    assert site.spans("plain").peak() == 1
+    # The waiters share a limit with the holder, and none with each other.
+    held, *waited = site.spans("plain")
+    assert [span.start >= held.end for span in waited] == [True, True]
 
 
 def test_a_higher_number_goes_first(open_site):
