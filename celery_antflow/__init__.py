@@ -5,6 +5,13 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from celery_antflow import context, control
+    from celery_antflow.aio.pool.pool import AsyncioPool
+    from celery_antflow.blocks.contexts import (
+        call_rate_has_capacity,
+        concurrency_limit,
+        mutex,
+        rate_limit,
+    )
     from celery_antflow.errors import (
         AntflowError,
         CallDropped,
@@ -17,6 +24,7 @@ if TYPE_CHECKING:
     from celery_antflow.installation import install
     from celery_antflow.limits.fairness import Fair
     from celery_antflow.limits.merging import Debounce, Unique
+    from celery_antflow.limits.shared import RateLimit, Semaphore
     from celery_antflow.monitor.queries import status
     from celery_antflow.permit import Permit
     from celery_antflow.pipeline.client.run import Run
@@ -24,18 +32,10 @@ if TYPE_CHECKING:
     from celery_antflow.pipeline.executor import AsyncExecutor
     from celery_antflow.pipeline.pipeline import Pipeline
     from celery_antflow.pipeline.results import PipelineResult
-    from celery_antflow.runtime.blocks import (
-        call_rate_has_capacity,
-        concurrency_limit,
-        mutex,
-        rate_limit,
-    )
-    from celery_antflow.runtime.limits import RateLimit, Semaphore
-    from celery_antflow.runtime.running import current_permit
-    from celery_antflow.runtime.snooze import Snooze
+    from celery_antflow.running import current_permit
     from celery_antflow.signals import task_blocked
     from celery_antflow.tasks.decorator import limited_task
-    from celery_antflow.worker.asyncio_pool.pool import AsyncioPool
+    from celery_antflow.tasks.snooze import Snooze
 
 __all__ = [
     "AntflowError",
@@ -73,10 +73,15 @@ __all__ = [
 
 # pytest imports this package for its plug-in in every project, so names load at their first use.
 _MODULES = {
-    "runtime.blocks": ("call_rate_has_capacity", "concurrency_limit", "mutex", "rate_limit"),
-    "runtime.limits": ("RateLimit", "Semaphore"),
-    "runtime.running": ("current_permit",),
-    "runtime.snooze": ("Snooze",),
+    "aio.client.results": ("aget",),
+    "aio.lifespan": ("lifespan",),
+    "blocks.shared_limiter": ("SharedLimiter",),
+    "limits.batching": ("Batch",),
+    "pipeline.definition.done": ("Done",),
+    "blocks.contexts": ("call_rate_has_capacity", "concurrency_limit", "mutex", "rate_limit"),
+    "limits.shared": ("RateLimit", "Semaphore"),
+    "running": ("current_permit",),
+    "tasks.snooze": ("Snooze",),
     "errors": (
         "AntflowError",
         "CallDropped",
@@ -89,16 +94,16 @@ _MODULES = {
     "installation": ("install",),
     "limits.fairness": ("Fair",),
     "limits.merging": ("Debounce", "Unique"),
-    "monitor.queries": ("status",),
+    "monitor.queries": ("astatus", "status"),
     "permit": ("Permit",),
-    "pipeline.executor": ("AsyncExecutor",),
+    "pipeline.executor": ("AsyncExecutor", "WaitStrategy"),
     "pipeline.pipeline": ("Pipeline",),
     "pipeline.results": ("PipelineResult",),
     "pipeline.client.run": ("Run",),
     "pipeline.definition.stage": ("Stage",),
     "signals": ("task_blocked",),
     "tasks.decorator": ("limited_task",),
-    "worker.asyncio_pool.pool": ("AsyncioPool",),
+    "aio.pool.pool": ("AsyncioPool",),
 }
 
 if not TYPE_CHECKING:

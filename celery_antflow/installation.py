@@ -11,12 +11,12 @@ from celery_antflow.compat.apps import has_chosen_default_app
 from celery_antflow.compat.check import IN_EVERY_PROCESS, check
 from celery_antflow.compat.tracebacks import skip_tracebacks_of
 from celery_antflow.pipeline.setup import install_pipeline_support
-from celery_antflow.runtime.snooze import Snooze
 from celery_antflow.store.leases import process_lease
 from celery_antflow.tasks.setup import install_task_support
+from celery_antflow.tasks.snooze import Snooze
 from celery_antflow.tracing import install_tracing
-from celery_antflow.worker.batches import BatchesStep
 from celery_antflow.worker.bootstep import FLAGS, GateStep
+from celery_antflow.worker.celery_batches import BatchesStep
 from celery_antflow.worker.remote import register_commands
 from celery_antflow.worker.spawning import SpawningStep, prepare_spawned_process
 

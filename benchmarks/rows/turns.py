@@ -15,7 +15,7 @@ from celery_antflow.limits.fairness import Share
 from celery_antflow.limits.needs import Need, Plan
 from celery_antflow.store import protocol, records
 from tests.harness import RedisServer
-from tests.monitor.parking import Gate
+from tests.workers.monitor.parking import Gate
 
 NEEDS = (Need("semaphore", "db", 4),)
 BATCH = 100

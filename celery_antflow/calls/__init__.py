@@ -1,1 +1,1 @@
-"""Import paths that pickles from release 0.1 refer to, in messages and in beat's schedule."""
+"""Import paths that stored pickles name, in messages and in beat's schedule."""

@@ -1,5 +1,5 @@
-"""Where release 0.1 kept these classes. Its pickles name this path."""
+"""Stored pickles name this path."""
 
-from celery_antflow.runtime.limits import RateLimit, Semaphore
+from celery_antflow.limits.shared import RateLimit, Semaphore
 
 __all__ = ["RateLimit", "Semaphore"]

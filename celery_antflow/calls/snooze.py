@@ -1,5 +1,5 @@
-"""Where release 0.1 kept this class. Its pickles name this path."""
+"""Stored pickles name this path."""
 
-from celery_antflow.runtime.snooze import Snooze
+from celery_antflow.tasks.snooze import Snooze
 
 __all__ = ["Snooze"]

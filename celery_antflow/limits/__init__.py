@@ -1,1 +1,1 @@
-"""What a call asks of its limits, as values with no I/O."""
+"""The limits that users declare, and what a call asks of each."""

@@ -9,8 +9,8 @@ from celery import Celery
 from celery.app import app_or_default
 
 from celery_antflow.apps import is_installed, store_for
-from celery_antflow.messages.brokers import broker_mark
-from celery_antflow.messages.calls import ONE_WORKER
+from celery_antflow.send.brokers import broker_mark
+from celery_antflow.send.calls import ONE_WORKER
 from celery_antflow.store import records
 from celery_antflow.store.queues import backlogs
 

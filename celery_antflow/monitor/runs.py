@@ -14,7 +14,7 @@ from celery_antflow.monitor.queries import PAGE_SIZE, check_page
 from celery_antflow.pipeline.client import retries
 from celery_antflow.pipeline.results import RunStats, stats_of
 from celery_antflow.store.runs import Record, listed, read
-from celery_antflow.worker.endings import error_for
+from celery_antflow.worker.execution.endings import error_for
 
 
 @dataclass(frozen=True)

@@ -12,9 +12,9 @@ from typing import Any
 from celery.backends.base import DisabledBackend
 
 from celery_antflow.errors import AntflowError, ConfigurationError
+from celery_antflow.limits.shared import Semaphore
 from celery_antflow.pipeline.client.sender import Sender
 from celery_antflow.pipeline.definition.signatures import as_task, require_install, signature_of
-from celery_antflow.runtime.limits import Semaphore
 
 
 class AsyncExecutor:

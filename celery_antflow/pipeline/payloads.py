@@ -12,8 +12,8 @@ from kombu import serialization
 from kombu.utils.encoding import safe_str
 
 from celery_antflow import errors
-from celery_antflow.messages import envelope
-from celery_antflow.worker import endings
+from celery_antflow.send import envelope
+from celery_antflow.worker.execution import endings
 
 _LONGEST_MESSAGE = 1000
 

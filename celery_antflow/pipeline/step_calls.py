@@ -9,10 +9,10 @@ from typing import Any
 from celery.worker.request import Request
 
 from celery_antflow.limits.needs import Need, Plan
-from celery_antflow.messages.brokers import broker_mark
-from celery_antflow.messages.calls import note_eta, record_call
-from celery_antflow.messages.capture import Captured, Catcher
 from celery_antflow.pipeline.definition.step import Link, Step
+from celery_antflow.send.brokers import broker_mark
+from celery_antflow.send.calls import note_eta, record_call
+from celery_antflow.send.capture import Captured, Catcher
 from celery_antflow.store import records, runs
 from celery_antflow.store.protocol import CallRecord, NeedRecord
 from celery_antflow.tasks.plans import is_limited
@@ -57,7 +57,7 @@ def call_of(
     record["unplanned"] = True
     if task is app.Task or is_limited(task, message.headers):
         # The first worker to claim it only plans it, so that worker's death should not fail it.
-        record["late"] = True
+        record["acks_late"] = True
     note_eta(request, record)
     if step:
         add_step(record, step, after)
@@ -83,8 +83,8 @@ def add_step(record: CallRecord, step: Step, after: Step | None) -> None:
         item["place"] = step.place.id
     if step.attempts > 1:
         item.update(attempts=step.attempts, per_stage=step.per_stage, wait=step.wait * 1000)
-        if record.get("impatient") == "timed_out":
-            item["patience"] = record["patience"]
+        if record.get("timeout_fate") == "timed_out":
+            item["timeout"] = record["timeout"]
     record["needs"], record["item"] = [*_places(step, after, item), *own], item
 
 
@@ -107,7 +107,7 @@ def _places(step: Step, after: Step | None, item: runs.Record) -> list[NeedRecor
 
 
 def place_record(need: Need, *, carry: bool = False, until_held: str | None = None) -> NeedRecord:
-    record: NeedRecord = {**records.need_record(need), "keep": True}
+    record: NeedRecord = {**records.need_record(need), "place": True}
     if carry:
         record["carry"] = True
     if until_held:

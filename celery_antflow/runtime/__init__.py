@@ -1,1 +1,1 @@
-"""What runs in a task's own process: limits, `with` blocks, the event loop and Snooze."""
+"""Import paths that stored pickles name, in messages and in beat's schedule."""

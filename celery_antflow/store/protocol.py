@@ -40,7 +40,7 @@ How = Literal[
     "plan",  # it never started, and now takes the limits in `plan`
     "drop",  # it must not start, for the reason in `fate`
     "reject",  # the task raised Reject(requeue=True), and goes to the back of its lines
-    "stopped",  # the worker cut it short: back to the front if it is `late`, or else "lost"
+    "stopped",  # the worker cut it short: back to the front if `acks_late`, or else "lost"
     "lost",  # the same, but the call may be to blame, so a delivery is counted
     "redeliver",  # Celery would have the broker deliver it again; a delivery is counted
 ]
@@ -57,13 +57,22 @@ class NeedRecord(_NeedRecord, total=False):
     cost: float
     family: str
     per: float
+    #: Makes a rate a leaky bucket. Without it, no span of `per` seconds admits more than `size`.
     burst: float
     min_rate: float
     per_call: bool
-    #: The key of `unique` or `debounce`. Its calls keep their order, even under `fair`.
-    merge_key: bool
+    #: The default group's `concurrency=`. On a route for any group, the store swaps in the need of
+    #: the group that gets the call.
+    per_group: bool
+    #: In a batch, the costs of the calls add up. Otherwise the batch pays one call's cost.
+    summed: bool
+    #: It gives order, so its permit is never lent: the key of `unique` or `debounce`, or a mutex
+    #: under `ordered`, "latest" or "replace".
+    key: bool
+    #: For a key: its line goes by arrival alone, and a retry keeps the key while it waits.
+    ordered: bool
     #: A place in a pipeline's stage, which the item keeps from the moment that it is granted.
-    keep: bool
+    place: bool
     #: The place is taken over from the item's previous call.
     carry: bool
     #: The place is given up when this other one is granted.
@@ -89,15 +98,31 @@ class _MergeRecord(TypedDict):
 class MergeRecord(_MergeRecord, total=False):
     """How a send joins the call that stands for its key. See `lua/lib/merge.lua`."""
 
-    #: Neither of these joins another call, or waits for a debounce.
+    #: It joins no other call, and waits for no debounce. The same goes for `CallRecord.retry`.
     retry: bool
     awaited: bool
+    #: For how long after this send a repeat gets its task id, unless the call fails.
+    period: float
+    #: The id of the running call that sends it, which it must not join.
+    parent: str
+    #: Nobody wants its result. A send that does want one cannot join such a call once it runs.
+    ignores_result: bool
     #: The times of `Debounce`.
     wait: float
     max_wait: float
     #: When a debounced call was sent, and by which process.
     sent: str
     sender: str
+
+
+class BatchRecord(TypedDict):
+    """How a call gathers with others. See `lua/policies/batch.lua`."""
+
+    #: Calls share a batch only if this is the same. It must stand for the task, its batch key,
+    #: queue, priority, `fair` key, and the ids of its limits.
+    tag: str
+    size: int
+    max_wait: float
 
 
 class PlanRecord(TypedDict, total=False):
@@ -107,13 +132,14 @@ class PlanRecord(TypedDict, total=False):
     needs: list[NeedRecord]
     #: Taken last, together with a slot on the worker that claims the call.
     per_worker: list[NeedRecord]
-    conflict: Literal["skip", "latest"]
+    conflict: Literal["skip", "latest", "replace"]
+    batch: BatchRecord
     fair: FairRecord
     #: For how long it may wait, and its fate after that.
-    patience: float
-    impatient: Fate
+    timeout: float
+    timeout_fate: Fate
     #: Its task has `acks_late`.
-    late: bool
+    acks_late: bool
     #: Which workers may run it. See `records.route`.
     route: str
 
@@ -132,8 +158,11 @@ class CallRecord(PlanRecord, total=False):
     #: It sleeps for this long before it asks for any permit.
     delay: float
     snoozes: int
+    #: It is Celery's retry of a call. It has its `ordered` keys at once, ahead of their lines, and
+    #: under "latest" or "replace" any newer call supersedes it.
+    retry: bool
     #: For how long a copy of it may still arrive, unless its id comes in `Batch.confirm`.
-    unacked: float
+    copy_window: float
     #: Its sender has tried both the store and the broker, so no confirmation rules out a copy.
     copied: bool
     merge: MergeRecord
@@ -141,7 +170,8 @@ class CallRecord(PlanRecord, total=False):
     any_group: bool
     #: A broadcast is forgotten once its worker has been gone for this long.
     abandon: float
-    #: When it was sent and by which process, for `conflict="latest"`.
+    #: When it was sent and by which process, for "latest" and "replace". A retry has the stamp of
+    #: its first attempt.
     sent: str
     sender: str
     #: The id of the call that sent it as its successor, for `conflict="skip"`.
@@ -162,8 +192,10 @@ class _Leave(TypedDict):
 class Leave(_Leave, total=False):
     """A worker gives back a call that it was granted."""
 
-    #: For "done": the call's failure as JSON, which its pipeline records.
+    #: For "done": the call's failure as JSON, with `type` and `message`. It frees a remembered key.
     error: str
+    #: With `error`: for how long the store keeps the call among the failed ones.
+    keep_for: float
     #: For "done": the tags to remove, where the store's record may have lost them.
     tags: list[str]
     delay: float
@@ -202,6 +234,9 @@ class Batch(TypedDict, total=False):
     #: Pool processes that have died, whose leases are to end.
     bury: list[str]
     enter: list[CallRecord]
+    #: Calls that the worker still runs, though the store has lost them or taken them back. They
+    #: are counted again, even past a limit's size. Their messages follow those of `enter`.
+    reclaim: list[CallRecord]
     #: Tags of calls to revoke.
     revoke: list[str]
     #: How many calls the worker can start now.
@@ -211,7 +246,7 @@ class Batch(TypedDict, total=False):
 
 
 class Unplanned(TypedDict, total=False):
-    late: bool
+    acks_late: bool
     route: str
 
 
@@ -241,6 +276,15 @@ class Grant(_Grant, total=False):
     deliveries: int
     #: Other calls wait for its permits.
     awaited: bool
+    #: It holds a mutex, a key, or all of a limit.
+    exclusive: bool
+    #: A send has joined it that expires later, so the `expires` on its message no longer counts.
+    expiry_waived: bool
+    #: A send has joined it that wants a result, whatever its message says.
+    wants_result: bool
+    #: Set for a batch, which has the permits and no message. Each member is a running call with a
+    #: token and a leave of its own. Any leave of the batch gives its permits back.
+    members: list[Grant]
     unplanned: Unplanned
     fate: Fate
     #: With a fate: the limit that it waited for, that limit's size, and any error in its record.
@@ -291,6 +335,10 @@ class Reply(_Reply, total=False):
     refusal: str
     #: After an audit: ids of calls that are not the worker's any more.
     disowned: list[str]
+    #: The new token of each call in `Batch.reclaim`, by id, unless another worker has it by now.
+    reclaimed: dict[str, str]
+    #: Ids of running calls to terminate, since a newer call replaces them.
+    stop: list[str]
     #: After a subscription: other brokers whose workers share the namespace.
     other_brokers: list[str]
 
@@ -315,9 +363,10 @@ def exchange(
         # Lua's JSON writes an empty list as `{}`.
         fields[name] = fields.get(name) or []
     attached = iter(answer[1:])
-    for grant in fields["claims"]:
-        if grant.pop("attached", False):
-            grant["message"] = next(attached)
+    for claim in fields["claims"]:
+        for grant in claim.get("members") or [claim]:
+            if grant.pop("attached", False):
+                grant["message"] = next(attached)
     reply: Reply = fields
     return reply
 

@@ -26,7 +26,7 @@ def need_record(need: Need) -> NeedRecord:
     if need.is_per_call:
         record["per_call"] = True
     if need.is_merge_key:
-        record["merge_key"] = True
+        record["key"] = record["ordered"] = True
     return record
 
 
@@ -34,12 +34,15 @@ def plan_record(plan: Plan) -> PlanRecord:
     record: PlanRecord = {
         "needs": [need_record(need) for need in plan.needs if not need.per_worker]
     }
+    for need in record["needs"]:
+        if need["id"].startswith("task:") and "family" not in need:
+            need["per_group"] = True
     if per_worker := [need_record(need) for need in plan.needs if need.per_worker]:
         record["per_worker"] = per_worker
     if plan.on_conflict != "wait":
         record["conflict"] = plan.on_conflict
     if plan.wait_timeout is not None:
-        record["patience"], record["impatient"] = plan.wait_timeout * 1000, "timed_out"
+        record["timeout"], record["timeout_fate"] = plan.wait_timeout * 1000, "timed_out"
     if plan.share:
         record["fair"] = {"key": plan.share.key, "weight": plan.share.weight}
     return record

@@ -57,7 +57,7 @@ class Sender:
         A call has its result a moment before it leaves the store. So that a send does not join a
         unique call in that moment, `has_ended` is asked about its task id.
         """
-        arguments: dict[str, Any] = {"call": {**call, "unacked": COPY_WINDOW * 1000}}
+        arguments: dict[str, Any] = {"call": {**call, "copy_window": COPY_WINDOW * 1000}}
         with contextlib.suppress(IndexError):
             arguments.update(self._confirmations.pop())
         while (joined := self._try(arguments, message)) is not None:

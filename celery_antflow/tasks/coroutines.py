@@ -8,8 +8,8 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+from celery_antflow.aio import event_loop
 from celery_antflow.compat.coroutines import replace_function
-from celery_antflow.runtime import event_loop
 from celery_antflow.tasks.guard import guard, has_own_call
 
 Function = Callable[..., Any]

@@ -8,10 +8,10 @@ from typing import Any, get_args
 
 from celery_antflow.errors import ConfigurationError
 from celery_antflow.limits import checks
+from celery_antflow.limits.call_limits import CallLimits
 from celery_antflow.limits.keys import parse_template
 from celery_antflow.limits.needs import Need, OnConflict, Plan, in_order
-from celery_antflow.runtime.call_limits import CallLimits
-from celery_antflow.runtime.limits import Limit, RateLimit, Semaphore, mutex_need
+from celery_antflow.limits.shared import Limit, RateLimit, Semaphore, mutex_need
 from celery_antflow.tasks.arguments import Arguments, Values
 from celery_antflow.tasks.merge_keys import MergeKey
 from celery_antflow.tasks.options import CALL_OPTIONS, OPTIONS, STORE_OPTIONS, SendTo

@@ -14,7 +14,7 @@ from celery_antflow.errors import ConfigurationError
 from celery_antflow.limits.fairness import Fair
 from celery_antflow.limits.merging import Debounce, KeySource, Unique
 from celery_antflow.limits.needs import OnConflict
-from celery_antflow.runtime.limits import RateLimit, Semaphore
+from celery_antflow.limits.shared import RateLimit, Semaphore
 from celery_antflow.settings import check_max_deliveries
 from celery_antflow.tasks.arguments import Arguments
 from celery_antflow.tasks.coroutines import as_plain_function

@@ -11,10 +11,10 @@ from celery import Task
 from celery.app.annotations import resolve_all
 from celery.app.task import Context
 
+from celery_antflow import running
 from celery_antflow.apps import current_worker, is_installed
 from celery_antflow.errors import ConfigurationError
-from celery_antflow.runtime import running
-from celery_antflow.runtime.limits import RateLimit
+from celery_antflow.limits.shared import RateLimit
 from celery_antflow.tasks import local_calls
 from celery_antflow.tasks.arguments import Arguments
 from celery_antflow.tasks.declaration import Declaration

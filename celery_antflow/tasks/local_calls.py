@@ -8,17 +8,17 @@ from typing import Any
 
 from celery.exceptions import Ignore, TaskRevokedError
 
+from celery_antflow import running
 from celery_antflow.apps import current_worker, store_for
+from celery_antflow.blocks.local_permits import LocalPermits
 from celery_antflow.compat import stacks
 from celery_antflow.errors import CallDropped
 from celery_antflow.limits.needs import Plan
-from celery_antflow.runtime import running
-from celery_antflow.runtime.local_permits import LocalPermits
-from celery_antflow.runtime.snooze import Snooze
 from celery_antflow.store import clock
 from celery_antflow.tasks import handlers
+from celery_antflow.tasks.limits_header import LIMITS_HEADER
 from celery_antflow.tasks.plans import plan_for
-from celery_antflow.tasks.publishing import LIMITS_HEADER
+from celery_antflow.tasks.snooze import Snooze
 
 
 class Dropped(Ignore):

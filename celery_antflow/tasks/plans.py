@@ -7,8 +7,8 @@ from dataclasses import replace
 from typing import Any
 
 from celery_antflow.limits.needs import Plan, in_order
+from celery_antflow.tasks.limits_header import LIMITS_HEADER, needs_in_header
 from celery_antflow.tasks.merge_keys import MergeKey
-from celery_antflow.tasks.publishing import LIMITS_HEADER, needs_in_header
 
 _NO_LIMITS = Plan()
 

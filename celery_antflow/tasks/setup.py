@@ -8,13 +8,13 @@ from typing import Any
 
 from celery import signals
 
+from celery_antflow.aio import event_loop
 from celery_antflow.apps import is_installed
 from celery_antflow.compat import pools, stacks
 from celery_antflow.compat.apps import tasks_so_far
 from celery_antflow.compat.neighbours import is_batch_task
 from celery_antflow.errors import ConfigurationError
-from celery_antflow.runtime import event_loop
-from celery_antflow.runtime.limits import Limit
+from celery_antflow.limits.shared import Limit
 from celery_antflow.settings import check_max_deliveries
 from celery_antflow.tasks.coroutines import adopt_async_task
 from celery_antflow.tasks.guard import adopt

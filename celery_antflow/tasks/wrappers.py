@@ -19,7 +19,8 @@ from celery_antflow.apps import is_installed
 from celery_antflow.compat import wrapping
 from celery_antflow.compat.apps import app_of, tasks_so_far
 from celery_antflow.errors import ConfigurationError
-from celery_antflow.messages.headers import (
+from celery_antflow.send import eager_sends, to_store
+from celery_antflow.send.headers import (
     AFTER_HEADER,
     AWAITED_HEADER,
     COPY_HEADER,
@@ -27,12 +28,9 @@ from celery_antflow.messages.headers import (
     delivery_id,
     predecessor,
 )
-from celery_antflow.tasks import eager_sends, sending
 from celery_antflow.tasks.coroutines import adopt_async_task
 from celery_antflow.tasks.guard import adopt, guard
-from celery_antflow.tasks.local_calls import Dropped
-from celery_antflow.tasks.plans import merge_key_of
-from celery_antflow.tasks.publishing import (
+from celery_antflow.tasks.limits_header import (
     LIMITS_HEADER,
     PER_CALL_OPTIONS,
     has_call_limits,
@@ -40,6 +38,8 @@ from celery_antflow.tasks.publishing import (
     move_limits_to_headers,
     restore_scheduled_limits,
 )
+from celery_antflow.tasks.local_calls import Dropped
+from celery_antflow.tasks.plans import merge_key_of
 
 ADD_INSTALL = "Add celery_antflow.install(app) where the Celery app is created."
 _MAY_MERGE = "antflow_may_merge"
@@ -94,8 +94,8 @@ def _send(app: Any, name: str, send: Callable[..., Any], options: dict[str, Any]
     # A task that is unknown here may have `unique` or `debounce` on its workers.
     if (task is None or merge_key_of(task)) and is_awaited(options):
         options["headers"][AWAITED_HEADER] = True
-    if task is not None and sending.goes_to_store(task, options):
-        return sending.send_to_store(app, task, send, options)
+    if task is not None and to_store.goes_to_store(task, options):
+        return to_store.send_to_store(app, task, send, options)
     return send(**options)
 
 

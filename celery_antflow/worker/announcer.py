@@ -22,7 +22,7 @@ from celery_antflow.limits import reasons
 from celery_antflow.signals import task_blocked
 from celery_antflow.store.protocol import Grant, News
 from celery_antflow.store.records import queue_of
-from celery_antflow.worker.endings import error_for
+from celery_antflow.worker.execution.endings import error_for
 from celery_antflow.worker.hooks import needs_store
 
 logger = logging.getLogger("celery_antflow")

@@ -25,8 +25,8 @@ from celery_antflow.errors import ConfigurationError
 from celery_antflow.store.leases.identity import become_worker, cease_to_be_worker
 from celery_antflow.tasks.setup import check_tasks
 from celery_antflow.worker.cold_shutdown import ColdShutdown
+from celery_antflow.worker.dispatch.task_rates import is_paced_at_start
 from celery_antflow.worker.gate import Gate
-from celery_antflow.worker.task_rates import is_paced_at_start
 
 logger = logging.getLogger("celery_antflow")
 

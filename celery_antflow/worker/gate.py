@@ -19,14 +19,14 @@ from celery_antflow.settings import Settings
 from celery_antflow.store.leases.identity import WorkerIdentity
 from celery_antflow.store.leases.worker_lease import WorkerLease
 from celery_antflow.store.store import Store
-from celery_antflow.worker.claims import Claim
-from celery_antflow.worker.dispatcher import Backlog, Dispatcher, Exchange
+from celery_antflow.worker.dispatch.claims import Claim
+from celery_antflow.worker.dispatch.dispatcher import Backlog, Dispatcher, Exchange
+from celery_antflow.worker.dispatch.exchanges import Exchanges
 from celery_antflow.worker.driver import Driver
-from celery_antflow.worker.exchanges import Exchanges
-from celery_antflow.worker.execution import Execution
+from celery_antflow.worker.execution.execution import Execution
+from celery_antflow.worker.execution.slots import Slots
 from celery_antflow.worker.hooks import needs_store
 from celery_antflow.worker.session import Session
-from celery_antflow.worker.slots import Slots
 
 
 class Gate:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from celery_antflow.messages.headers import STAGE_HEADER
+from celery_antflow.send.headers import STAGE_HEADER
 from celery_antflow.store.protocol import CallRecord
 from celery_antflow.tasks.plans import is_limited
 

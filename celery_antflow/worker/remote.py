@@ -10,7 +10,7 @@ from celery.worker.control import control_command, inspect_command, nok, ok
 from kombu.utils.functional import maybe_list
 
 from celery_antflow.compat.control import after_command
-from celery_antflow.messages.calls import stamp_tags, task_tag
+from celery_antflow.send.calls import stamp_tags, task_tag
 
 _NOT_INSTALLED = "This worker's app lacks celery_antflow.install(app)."
 

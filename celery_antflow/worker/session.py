@@ -6,13 +6,13 @@ from typing import Any
 
 from celery_antflow.store.leases.identity import WorkerIdentity
 from celery_antflow.worker.announcer import Announcer
-from celery_antflow.worker.claims import ClaimRunner
-from celery_antflow.worker.intake import Intake
-from celery_antflow.worker.receipts import Receipts
-from celery_antflow.worker.routes import Routes
-from celery_antflow.worker.slots import Slots
-from celery_antflow.worker.task_rates import TaskRates
-from celery_antflow.worker.window import Window
+from celery_antflow.worker.dispatch.claims import ClaimRunner
+from celery_antflow.worker.dispatch.task_rates import TaskRates
+from celery_antflow.worker.execution.slots import Slots
+from celery_antflow.worker.intake.arrivals import Intake
+from celery_antflow.worker.intake.receipts import Receipts
+from celery_antflow.worker.intake.routes import Routes
+from celery_antflow.worker.intake.window import Window
 
 
 class Session:

@@ -31,7 +31,7 @@ class Model:
     def accept(self, record, needs):
         fates = {"too_costly"} if any(need.cost > 1 for need in needs) else set()
         fates |= {"skip": {"skipped"}, "latest": {"superseded"}}.get(record.get("conflict"), set())
-        fates |= {"timed_out"} if "patience" in record else set()
+        fates |= {"timed_out"} if "timeout" in record else set()
         self.open[record["id"]] = Accepted(needs, record, fates=fates)
 
     def end(self, call_id):
@@ -49,7 +49,7 @@ class Model:
     def orphan(self, call_id):
         call = self.open[call_id]
         self.requeue(call_id)
-        if not call.record.get("late"):
+        if not call.record.get("acks_late"):
             call.may_start = False
             call.fates.add("lost")
 

@@ -77,7 +77,7 @@ def test_a_worker_with_many_free_slots_claims_in_batches(rig, count_commands):
 
 def test_reaping_goes_in_batches_that_another_worker_resumes(rig, count_commands):
     dead = rig.worker(slots=MANY)
-    dead.enter(*calls(MANY, semaphore(MANY), late=True))
+    dead.enter(*calls(MANY, semaphore(MANY), acks_late=True))
     rig.settle()
     dead.die()
     reaper, heir = rig.process(), rig.worker(slots=MANY)

@@ -143,7 +143,7 @@ def test_a_running_call_whose_record_is_lost_gives_its_permit_back(rig):
 
 def test_only_deliveries_that_the_call_may_have_caused_are_counted(rig):
     worker = rig.worker()
-    worker.enter(call("c", mutex(), late=True))
+    worker.enter(call("c", mutex(), acks_late=True))
     counts = []
     for how in ("redeliver", "stopped", "lost", "reject", "requeue", "snooze"):
         worker.finish("c", how=how, **({"delay": 0} if how == "snooze" else {}))

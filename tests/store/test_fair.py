@@ -144,7 +144,7 @@ def test_a_key_whose_calls_keep_timing_out_still_gets_its_share(redis_rig, needs
     worker.enter(*sends("patient", 60, *needs))
     started = []
     for _ in range(40):
-        worker.enter(*sends("flood", 10, *needs, patience=3500, impatient="timed_out"))
+        worker.enter(*sends("flood", 10, *needs, timeout=3500, timeout_fate="timed_out"))
         rig.advance(1000)
         started += serve(rig, worker, 1)
     assert Counter(started)["flood"] == pytest.approx(20, abs=1)
@@ -253,7 +253,7 @@ def test_a_snoozing_call_takes_a_new_turn(rig):
 @pytest.mark.parametrize("needs", [(), (semaphore(2),)])
 def test_the_call_of_a_dead_worker_goes_back_to_the_front(rig, needs):
     doomed = rig.worker(slots=1)
-    doomed.enter(*sends("a", 30, *needs, weight=0.001, late=True), slots=0)
+    doomed.enter(*sends("a", 30, *needs, weight=0.001, acks_late=True), slots=0)
     serve(rig, doomed, 30)
     (interrupted,) = doomed.running
     doomed.enter(*sends("b", 5, *needs), *sends("c", 5, *needs))

@@ -8,7 +8,7 @@ from tests.store.rig import BEAT, HOUR, LEASE, call, calls, mutex, rate, semapho
 
 def test_a_dead_workers_late_calls_go_back_to_the_front_and_its_early_ones_fail(rig):
     dead, peer = rig.worker(), rig.worker()
-    dead.enter(call("late", mutex(), late=True), call("early", semaphore(1)))
+    dead.enter(call("late", mutex(), acks_late=True), call("early", semaphore(1)))
     dead.enter(call("behind late", mutex()), call("behind early", semaphore(1)))
     dead.die()
     rig.advance(LEASE - 1)
@@ -33,7 +33,7 @@ def test_a_healthy_call_keeps_its_permit_through_many_leases_and_a_warm_shutdown
 
 def test_a_worker_that_wakes_after_its_lease_cannot_free_the_next_holders_permit(rig):
     frozen, peer = rig.worker(), rig.worker()
-    frozen.enter(*calls(2, mutex(), late=True))
+    frozen.enter(*calls(2, mutex(), acks_late=True))
     frozen.die()
     rig.advance(LEASE)
     stale = {"id": "c0", "token": frozen.running["c0"]["token"], "how": "done"}
@@ -82,7 +82,7 @@ def test_a_worker_frees_the_holds_of_its_dead_child_at_once(rig):
 
 def test_a_dropped_call_is_reported_again_if_its_reporter_dies(rig):
     dead = rig.worker()
-    dead.enter(*calls(2, mutex(), on_conflict="skip", late=True))
+    dead.enter(*calls(2, mutex(), on_conflict="skip", acks_late=True))
     dead.die()
     peer = rig.worker()
     rig.grants.clear()
@@ -100,7 +100,7 @@ def test_a_batch_sent_again_gets_the_same_reply_and_changes_nothing(rig):
 
 @pytest.mark.parametrize("stage", ["waiting", "running", "finished"])
 def test_a_call_that_the_broker_delivers_again_runs_once(rig, stage):
-    worker, record = rig.worker(), call("c", mutex(), unacked=HOUR)
+    worker, record = rig.worker(), call("c", mutex(), copy_window=HOUR)
     worker.enter(call("first", mutex()), record)
     for call_id in {"waiting": [], "running": ["first"], "finished": ["first", "c"]}[stage]:
         worker.finish(call_id)
@@ -115,7 +115,7 @@ def test_a_call_that_the_broker_delivers_again_runs_once(rig, stage):
 @pytest.mark.parametrize("confirms_first", [True, False])
 def test_a_confirmed_ack_leaves_no_tombstone(rig, confirms_first):
     worker = rig.worker()
-    worker.enter(call("c", mutex(), unacked=HOUR))
+    worker.enter(call("c", mutex(), copy_window=HOUR))
     worker.exchange(confirm=["c"] if confirms_first else [])
     worker.finish("c")
     worker.exchange(confirm=[] if confirms_first else ["c"])

@@ -115,7 +115,7 @@ def test_a_call_that_finds_its_mutex_taken_does_as_it_was_told(rig, on_conflict,
 def test_a_waiter_gives_up_at_its_time_out_and_frees_what_it_had(rig):
     worker = rig.worker()
     worker.enter(call("holder", semaphore(1)))
-    worker.enter(call("hasty", mutex(), semaphore(1), patience=HOUR, impatient="timed_out"))
+    worker.enter(call("hasty", mutex(), semaphore(1), timeout=HOUR, timeout_fate="timed_out"))
     worker.enter(call("behind", mutex()))
     rig.advance(HOUR - 1)
     assert rig.fates == {}

@@ -27,7 +27,7 @@ def retry_of(task_id, rule, **fields):
 
 def send(rig, record, message=None, **fields):
     """Return the task id that the sender gets."""
-    arguments = {"call": {**record, "unacked": 24 * HOUR}, **fields}
+    arguments = {"call": {**record, "copy_window": 24 * HOUR}, **fields}
     reply = rig.store.call("send", arguments, message or message_of(record["id"]))
     return reply.get("task_id", record["task_id"]) if reply else record["task_id"]
 
@@ -66,17 +66,17 @@ def test_a_send_does_not_join_a_call_that_is_known_to_have_ended(rig):
     rig.assert_ends_clean()
 
 
-@pytest.mark.parametrize("impatient", ["expired", "timed_out"])
-def test_with_no_worker_a_send_does_not_join_a_call_whose_time_is_up(rig, impatient):
+@pytest.mark.parametrize("timeout_fate", ["expired", "timed_out"])
+def test_with_no_worker_a_send_does_not_join_a_call_whose_time_is_up(rig, timeout_fate):
     # More timers are due than one script runs.
     for n in range(60):
         send(rig, call(f"early{n}", delay=HOUR / 2))
-    send(rig, unique("a", patience=HOUR, impatient=impatient))
+    send(rig, unique("a", timeout=HOUR, timeout_fate=timeout_fate))
     rig.now += HOUR
     assert send(rig, unique("b")) == "b"
     rig.worker()
     rig.assert_ends_clean()
-    assert rig.fates == {"a": impatient}
+    assert rig.fates == {"a": timeout_fate}
 
 
 def test_revoked_calls_free_the_key_before_a_worker_reports_them(rig):
@@ -88,7 +88,7 @@ def test_revoked_calls_free_the_key_before_a_worker_reports_them(rig):
 @pytest.mark.parametrize(("late", "standing"), [(False, "b"), (True, "a")])
 def test_a_dead_workers_call_is_joined_only_if_it_will_run_again(rig, late, standing):
     worker = rig.worker()
-    worker.enter(unique("a", late=late))
+    worker.enter(unique("a", acks_late=late))
     worker.die()
     rig.now += LEASE
     assert send(rig, unique("b")) == standing
@@ -139,7 +139,7 @@ def test_awaited_calls_take_turns_and_only_unique_ones_are_joined(rig):
 
 def test_a_duplicate_from_the_broker_is_dropped_once(rig):
     worker = rig.worker()
-    duplicate = unique("b", unacked=HOUR)
+    duplicate = unique("b", copy_window=HOUR)
     worker.enter(unique("a"), duplicate)
     rig.finish_all()
     assert worker.enter(duplicate)["entered"] == [False]
@@ -188,10 +188,10 @@ def test_past_max_wait_a_send_with_other_limits_makes_a_call_of_its_own(rig):
 
 def test_an_expiry_counts_from_the_send_and_a_time_out_from_the_end_of_the_debounce(rig):
     rig.worker(slots=0)
-    send(rig, debounced("a", patience=HOUR / 2, impatient="expired"))
+    send(rig, debounced("a", timeout=HOUR / 2, timeout_fate="expired"))
     rig.advance(HOUR / 2)
     assert rig.fates == {"a": "expired"}
-    send(rig, debounced("b", patience=HOUR / 2, impatient="timed_out"))
+    send(rig, debounced("b", timeout=HOUR / 2, timeout_fate="timed_out"))
     rig.advance(1.5 * HOUR - 1)
     assert "b" not in rig.fates
     rig.advance(1)

@@ -100,14 +100,14 @@ def test_throttled_calls_count_once_their_rate_has_room(rig):
 
 
 def test_a_call_that_has_expired_does_not_count(rig):
-    leave_behind(rig, call("c", patience=1000, impatient="expired"))
+    leave_behind(rig, call("c", timeout=1000, timeout_fate="expired"))
     rig.advance(2000)
     assert read(rig) == {}
 
 
 def test_the_calls_of_a_dead_worker_count_once_its_lease_has_lapsed(rig):
     worker = rig.worker()
-    worker.enter(*calls(3, mutex(), late=True))
+    worker.enter(*calls(3, mutex(), acks_late=True))
     worker.die()
     assert read(rig) == {}
 
@@ -127,7 +127,7 @@ def test_the_first_call_behind_the_block_of_a_dead_process_counts(rig):
 
 def test_a_call_that_came_back_to_the_front_hides_no_longer_wait(rig):
     worker = rig.worker(slots=1)
-    worker.enter(*calls(2, late=True))
+    worker.enter(*calls(2, acks_late=True))
     rig.advance(3000)
     worker.close()
     assert read(rig) == {"q": (2, 3000)}

@@ -78,7 +78,7 @@ class History:
             extra = self.random.choice(
                 [{}] * 8
                 + [{"on_conflict": "skip"}, {"on_conflict": "latest"}]
-                + [{"patience": 2 * HOUR, "impatient": "timed_out"}]
+                + [{"timeout": 2 * HOUR, "timeout_fate": "timed_out"}]
             )
             records.append(
                 call(
@@ -86,8 +86,8 @@ class History:
                     *needs,
                     route=self.random.choice(ROUTES),
                     priority=self.random.choice([0, 0, 0, -1, 1]),
-                    late=self.random.random() < 0.6,
-                    unacked=1000 * HOUR,
+                    acks_late=self.random.random() < 0.6,
+                    copy_window=1000 * HOUR,
                     **extra,
                     **self.random.choice(self.shares),
                 )

@@ -57,6 +57,6 @@ def test_a_snoozing_call_never_gives_way(rig):
 
 
 def test_any_worker_reports_a_dropped_call_whose_queue_has_none(rig):
-    rig.worker().enter(call("c", route="empty", patience=HOUR, impatient="expired"))
+    rig.worker().enter(call("c", route="empty", timeout=HOUR, timeout_fate="expired"))
     rig.advance(HOUR)
     assert rig.fates == {"c": "expired"}

@@ -11,13 +11,13 @@ from typing import Any
 
 from celery.exceptions import Ignore, TaskRevokedError
 
+from celery_antflow.blocks.local_permits import LocalPermits
 from celery_antflow.compat.wrapping import wrap_apply
 from celery_antflow.limits.needs import Need, Plan
 from celery_antflow.pipeline import payloads
 from celery_antflow.pipeline.client.launcher import Launcher
 from celery_antflow.pipeline.definition.step import Link, Step
 from celery_antflow.pipeline.parts import check_parts
-from celery_antflow.runtime.local_permits import LocalPermits
 from celery_antflow.store import clock, runs
 
 #: How far a part has come: the number of its next stage, and its value so far.

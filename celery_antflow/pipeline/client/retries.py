@@ -9,10 +9,10 @@ from typing import Any, Protocol
 
 from celery_antflow.apps import store_for
 from celery_antflow.errors import AntflowError, StoreUnavailable
-from celery_antflow.messages import envelope
-from celery_antflow.messages.capture import Captured, queue_of
 from celery_antflow.pipeline.definition.step import Step
 from celery_antflow.pipeline.step_calls import call_of
+from celery_antflow.send import envelope
+from celery_antflow.send.capture import Captured, queue_of
 from celery_antflow.store import parts, runs
 from celery_antflow.store.store import Store
 

@@ -13,9 +13,9 @@ from typing import Any
 
 from celery_antflow.errors import ConfigurationError
 from celery_antflow.limits.needs import check_name
-from celery_antflow.messages.headers import STAGE_HEADER
 from celery_antflow.pipeline.definition.stage import Stage
 from celery_antflow.pipeline.definition.step import JOIN_TASK, SPLIT_TASK, Link, Role, Step
+from celery_antflow.send.headers import STAGE_HEADER
 
 
 def check_stages(stages: object) -> tuple[Stage, ...]:

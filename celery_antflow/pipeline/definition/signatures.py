@@ -12,7 +12,7 @@ from celery.canvas import Signature
 from celery_antflow.apps import is_installed
 from celery_antflow.errors import ConfigurationError
 from celery_antflow.tasks.decorator import register_function
-from celery_antflow.tasks.publishing import move_limits_to_headers
+from celery_antflow.tasks.limits_header import move_limits_to_headers
 
 _register_once = functools.cache(register_function)
 

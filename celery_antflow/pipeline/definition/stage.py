@@ -8,9 +8,9 @@ from typing import Any, Literal, NoReturn
 
 from celery_antflow.errors import ConfigurationError
 from celery_antflow.limits import checks
+from celery_antflow.limits.call_limits import CallLimits
 from celery_antflow.limits.needs import check_name
 from celery_antflow.pipeline.definition.signatures import as_task, signature_of
-from celery_antflow.runtime.call_limits import CallLimits
 
 _BUFFERED_FOR_EACH_WORKER = 10
 _STAGE_ATTEMPTS = 3

@@ -10,9 +10,9 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from celery_antflow.errors import ConfigurationError
+from celery_antflow.limits.call_limits import CallLimits
 from celery_antflow.limits.needs import Need
-from celery_antflow.messages.headers import STAGE_HEADER
-from celery_antflow.runtime.call_limits import CallLimits
+from celery_antflow.send.headers import STAGE_HEADER
 
 SPLIT_TASK, JOIN_TASK = "celery_antflow.split", "celery_antflow.join"
 

@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 
 from celery_antflow.apps import store_for
 from celery_antflow.errors import StoreUnavailable
-from celery_antflow.messages.capture import queue_of
 from celery_antflow.pipeline import payloads
 from celery_antflow.pipeline.definition.step import Step
+from celery_antflow.send.capture import queue_of
 from celery_antflow.store import runs
 from celery_antflow.store.outage import Outage
 

@@ -21,12 +21,12 @@ from kombu.exceptions import EncodeError
 
 from celery_antflow.compat import wrapping
 from celery_antflow.errors import ConfigurationError
-from celery_antflow.messages.capture import Catcher
-from celery_antflow.messages.headers import STAGE_HEADER
 from celery_antflow.pipeline import payloads
 from celery_antflow.pipeline.definition.step import Step
 from celery_antflow.pipeline.step_calls import call_of
 from celery_antflow.pipeline.worker.running import RunningStep, running_step, running_steps
+from celery_antflow.send.capture import Catcher
+from celery_antflow.send.headers import STAGE_HEADER
 
 
 @functools.cache

@@ -111,8 +111,8 @@ function Call.enter(call, message, predecessor)
   if predecessor then Permits.carry_over(predecessor, call) end
   if call.sent then Conflict.remember(call) end
 
-  local delay, patience = call.delay, call.patience
-  call.delay, call.patience = nil, nil
+  local delay, timeout = call.delay, call.timeout
+  call.delay, call.timeout = nil, nil
   if delay then
     set_state(call, 'snoozed')
     Timer.set(call, 'wake', delay)
@@ -121,8 +121,8 @@ function Call.enter(call, message, predecessor)
   else
     Line.advance(call)
   end
-  if patience and calls[call.id] and not call.fate then
-    Timer.set(call, 'give_up', (delay or 0) + patience)
+  if timeout and calls[call.id] and not call.fate then
+    Timer.set(call, 'give_up', (delay or 0) + timeout)
   end
 end
 
@@ -156,7 +156,7 @@ function Call.grant(call)
     fate = call.fate, limit = call.fate_limit, size = call.fate_size, problem = call.problem,
     deliveries = call.deliveries, waited_for = call.fate_limit or call.waited_for,
     waited = call.state == 'running' and call.waited or math.floor(now - call.since),
-    unplanned = call.unplanned and {late = call.late, route = call.route}, standing = call.standing,
+    unplanned = call.unplanned and {acks_late = call.acks_late, route = call.route}, standing = call.standing,
   }
 end
 
@@ -178,7 +178,7 @@ function Call.remove(call)
   Call.detach(call)
   Timer.cancel_all(call)
   Permits.release_all(call)
-  if call.unacked then Intake.leave_tombstone(call) end
+  if call.copy_window then Intake.leave_tombstone(call) end
   Call.erase(call.id)
 end
 
@@ -226,7 +226,7 @@ function Call.requeue(call)
   if call.revoked then return Call.drop(call, call.revoked) end
   prepare_to_resume(call)
   for _, need in ipairs(call.needs) do
-    if need.held == 'active' and not need.keep then Permits.deactivate(need) end
+    if need.held == 'active' and not need.place then Permits.deactivate(need) end
   end
   set_state(call, 'waiting')
   Line.advance(call)
@@ -237,7 +237,7 @@ function Call.send_to_back(call)
   if call.revoked then return Call.drop(call, call.revoked) end
   prepare_to_resume(call)
   for _, need in ipairs(call.needs) do
-    if not need.keep then Permits.release(call, need) end
+    if not need.place then Permits.release(call, need) end
   end
   call.resumed = nil
   arrive_anew(call)

@@ -8,7 +8,7 @@ local function set_delay(call, deadline)
   deadline = deadline or call.merge.max_wait and math.ceil(now + math.max(call.merge.max_wait, delay))
   call.merge.deadline, call.delay = deadline, math.min(delay, (deadline or NEVER) - now)
   -- Patience counts from the end of the delay, but an expiry is a fixed moment.
-  if call.impatient == 'expired' then call.patience = call.patience + countdown - call.delay end
+  if call.timeout_fate == 'expired' then call.timeout = call.timeout + countdown - call.delay end
 end
 
 -- The message, as if it had been sent with another task id. Both are UUIDs that Celery made up, so
@@ -38,12 +38,12 @@ end
 local function replace_call(standing, call, message)
   local new = decode(encode(call))
   new.id, new.task_id, new.told = standing.id, standing.task_id, standing.told
-  new.unacked, new.copied, new.joins = standing.unacked, standing.copied, standing.joins
+  new.copy_window, new.copied, new.joins = standing.copy_window, standing.copied, standing.joins
   new.merge.made, new.merged = standing.merge.made, true
   -- The first tag is that of the task id.
   new.tags[1], new.tags[#new.tags + 1] = standing.tags[1], new.merge.tag
   set_delay(new, standing.merge.deadline)
-  standing.unacked = nil
+  standing.copy_window = nil
   Call.remove(standing)
   Call.enter(new, message)
 end
@@ -52,10 +52,10 @@ end
 local function replace_message(standing, call, message)
   command('HSET', PREFIX .. 'messages', standing.id, message)
   standing.merged, standing.fair = true, standing.fair and call.fair or standing.fair
-  if standing.impatient ~= 'expired' and call.impatient ~= 'expired' then return end
-  standing.impatient = call.impatient
+  if standing.timeout_fate ~= 'expired' and call.timeout_fate ~= 'expired' then return end
+  standing.timeout_fate = call.timeout_fate
   Timer.cancel(standing, 'give_up')
-  if call.patience then Timer.set(standing, 'give_up', (call.delay or 0) + call.patience) end
+  if call.timeout then Timer.set(standing, 'give_up', (call.delay or 0) + call.timeout) end
 end
 
 -- Messages from the broker can come in any order, and an older one must not undo a newer one.

@@ -48,7 +48,7 @@ end
 
 -- The call has reached a limit. `score` is its score in that limit's line.
 function Fair.reach(call, need, score)
-  local line = not (need.turn or need.merge_key) and line_for(call, need.id, score)
+  local line = not (need.turn or need.ordered) and line_for(call, need.id, score)
   if not line then return end
   local has_had_turn = call.next_rank
   need.turn = has_had_turn and first_turn(line, call) or Turns.take(line, owner_of(call), call, NEVER)

@@ -8,7 +8,7 @@
 --                buffer its place. Once the call has that, the upstream place is given up.
 --   attempts     how often the step may be tried; `per_stage` if an attempt is the whole stage
 --   wait         ms between attempts
---   patience     ms for which each attempt may wait for its limits
+--   timeout     ms for which each attempt may wait for its limits
 -- Each call passes on to the next:
 --   id           under which the `items` hash keeps the item's messages
 --   run, index   its run, and its position in the input; a part has `part` in their place
@@ -109,18 +109,18 @@ local function record_to_repeat(call)
       needs[#needs + 1] = {
         id = need.id, family = need.family, size = need.size, cost = need.cost, per = need.per,
         burst = need.burst, min_rate = need.min_rate, per_call = need.per_call,
-        keep = need.keep, carry = need.keep,
+        place = need.place, carry = need.place,
       }
     end
   end
   return {
     name = call.name, task_id = call.task_id, route = call.route, priority = call.priority,
-    needs = needs, per_worker = call.per_worker, tags = call.tags, late = call.late,
-    patience = item.patience, impatient = call.impatient, unplanned = call.unplanned,
+    needs = needs, per_worker = call.per_worker, tags = call.tags, acks_late = call.acks_late,
+    timeout = item.timeout, timeout_fate = call.timeout_fate, unplanned = call.unplanned,
     fair = call.fair,
     item = {
       step = item.step, stage = item.stage, place = item.place, attempts = item.attempts,
-      per_stage = item.per_stage, wait = item.wait, patience = item.patience,
+      per_stage = item.per_stage, wait = item.wait, timeout = item.timeout,
     },
   }
 end

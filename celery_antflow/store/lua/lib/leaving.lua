@@ -66,7 +66,7 @@ function Call.orphan(call, is_counted)
     return Endings.add(call)
   end
   if call.item and Item.has_finished(call) then return Call.leave(call, {how = 'done'}) end
-  if not call.late then return Call.drop(call, 'lost') end
+  if not call.acks_late then return Call.drop(call, 'lost') end
   call.again = true
   Call.requeue(call)
 end

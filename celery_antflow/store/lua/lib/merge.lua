@@ -17,7 +17,7 @@ function Merge.close(tag, id) command('ZREM', TAGS, tag .. id) end
 
 local function is_open(call)
   if call.timers and call.timers.give_up and is_overdue(TIMERS, 'give_up:' .. call.id) then
-    Call.drop(call, call.impatient)
+    Call.drop(call, call.timeout_fate)
   end
   if call.fate or call.revoked then return false end
   return call.merge.rule == 'finished' or not call.token
@@ -25,7 +25,7 @@ end
 
 -- Its worker has died, and it will fail as soon as another worker is there to notice.
 local function is_lost(call)
-  return call.lease and not call.late and is_overdue(PREFIX .. 'leases', call.lease)
+  return call.lease and not call.acks_late and is_overdue(PREFIX .. 'leases', call.lease)
 end
 
 -- The oldest call that a send with this tag may join.
@@ -62,7 +62,7 @@ end
 
 -- For a message from the broker, whose sender has a task id of its own and must hear of its end.
 local function enter_duplicate(call, message, standing_task_id)
-  call.needs, call.per_worker, call.merge, call.delay, call.patience = {}, nil, nil, nil, nil
+  call.needs, call.per_worker, call.merge, call.delay, call.timeout = {}, nil, nil, nil, nil
   call.fate, call.standing = 'duplicate', standing_task_id
   Call.create(call, message)
   Endings.add(call)
@@ -78,7 +78,7 @@ local function join(call, message, is_from_sender)
     task_id = Debounce.join(standing, call, message, is_from_sender)
     -- The send has had its effect, and a copy of it must not have that effect again.
     if task_id and is_from_sender then
-      command('SET', joined_key(call.id), task_id, 'PX', math.ceil(call.unacked))
+      command('SET', joined_key(call.id), task_id, 'PX', math.ceil(call.copy_window))
     end
     return task_id
   end

@@ -41,7 +41,7 @@ function Permits.grant(call, need)
   Limit.touch(limit)
   Call.touch(call)
   if need.turn then Fair.grant(call, need) end
-  if need.keep then
+  if need.place then
     -- A stage's place is the item's from now on, and the one before it is given up.
     Permits.activate(call, need)
     for _, earlier in ipairs(call.needs) do

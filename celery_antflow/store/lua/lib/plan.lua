@@ -1,13 +1,13 @@
 -- A call that entered `unplanned` lacks its task's own limits, until a worker that has claimed it
--- sends them: needs, per_worker, conflict, patience, impatient, late and perhaps a narrower route.
+-- sends them: needs, per_worker, conflict, timeout, timeout_fate, late and perhaps a narrower route.
 
 function Call.plan(call, plan)
   call.unplanned, call.token = nil, nil
-  call.per_worker, call.conflict, call.impatient = plan.per_worker, plan.conflict, plan.impatient
+  call.per_worker, call.conflict, call.timeout_fate = plan.per_worker, plan.conflict, plan.timeout_fate
   call.fair = plan.fair
   -- It has not had a turn under its own key yet.
   if call.fair then call.rank = Store.next_number() end
-  call.route, call.late = plan.route or call.route, plan.late or nil
+  call.route, call.acks_late = plan.route or call.route, plan.acks_late or nil
   for _, need in ipairs(call.per_worker or NONE) do need.cost = need.cost or 1 end
   for _, need in ipairs(plan.needs) do
     need.cost = need.cost or 1
@@ -15,9 +15,9 @@ function Call.plan(call, plan)
     local limit = Limit.of(need)
     if Limit.declare(limit, need) then Line.unsettle(limit) end
   end
-  if call.item and plan.impatient == 'timed_out' then call.item.patience = plan.patience end
+  if call.item and plan.timeout_fate == 'timed_out' then call.item.timeout = plan.timeout end
   Call.requeue(call)
-  if plan.patience and not call.fate then Timer.set(call, 'give_up', plan.patience) end
+  if plan.timeout and not call.fate then Timer.set(call, 'give_up', plan.timeout) end
 end
 
 -- The worker has found that the call must also wait for these needs, on whichever worker runs it.

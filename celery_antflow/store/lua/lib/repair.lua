@@ -61,7 +61,7 @@ function Repair.salvage(id, route, problem)
   if message == '' or old.fate == 'damaged' then return end
   local call = {
     id = id, name = old.name or '?', task_id = old.task_id or '?', route = old.route or route or '*|',
-    tags = old.tags, unacked = old.unacked, needs = {}, fate = 'damaged', problem = problem,
+    tags = old.tags, copy_window = old.copy_window, needs = {}, fate = 'damaged', problem = problem,
   }
   Call.create(call, message)
   Endings.add(call)

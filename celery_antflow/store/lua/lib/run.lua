@@ -166,8 +166,8 @@ end
 -- A call's ETA and expiry are stored as durations, which must shrink by its time in a backlog.
 function Run.deduct_time_queued(call)
   local waited = now - call.item.queued
-  if call.impatient == 'expired' then
-    call.patience = math.max(0, call.patience - math.max(0, waited - (call.delay or 0)))
+  if call.timeout_fate == 'expired' then
+    call.timeout = math.max(0, call.timeout - math.max(0, waited - (call.delay or 0)))
   end
   call.delay = call.delay and call.delay > waited and call.delay - waited or nil
   call.item.queued = nil

@@ -104,7 +104,7 @@ end
 
 -- Returns a need for the same place as `need`, with these other `fields`.
 local function place_like(need, fields)
-  fields.id, fields.family, fields.size, fields.keep = need.id, need.family, need.size, true
+  fields.id, fields.family, fields.size, fields.place = need.id, need.family, need.size, true
   return fields
 end
 

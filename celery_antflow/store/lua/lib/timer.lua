@@ -54,7 +54,7 @@ local function run_for_call(call, chore)
   Timer.cancel(call, chore)
   if chore == 'wake' then Call.wake(call)
   elseif chore == 'abandon' then Stall.abandon(call)
-  elseif chore == 'give_up' then Call.drop(call, call.impatient)
+  elseif chore == 'give_up' then Call.drop(call, call.timeout_fate)
   else
     call.passed = nil
     Call.requeue(call)

@@ -1,0 +1,1 @@
+"""Limits on a block of code, which waits in its own thread or coroutine."""

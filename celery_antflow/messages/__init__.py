@@ -1,1 +1,0 @@
-"""Turns a Celery message into a stored call, and back."""

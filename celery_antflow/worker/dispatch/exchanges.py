@@ -1,0 +1,148 @@
+"""Makes each batch for the store, and settles what became of the calls that it entered."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from celery_antflow.compat.requests import divert_acks
+from celery_antflow.permit import Permit
+from celery_antflow.store.exchange import ExchangeClient
+from celery_antflow.store.leases.lease import Lease
+from celery_antflow.store.protocol import MOST_IN_A_BATCH, Batch, Reply, Subscription
+from celery_antflow.worker.dispatch.claims import Claim
+from celery_antflow.worker.dispatch.outbox import Outbox
+from celery_antflow.worker.dispatch.pacing import Pacing
+from celery_antflow.worker.execution.execution import token_of
+from celery_antflow.worker.execution.slots import Slots
+from celery_antflow.worker.intake.arrivals import Arrival
+from celery_antflow.worker.session import Session
+
+logger = logging.getLogger("celery_antflow")
+
+_NO_SUBSCRIPTION: Subscription = {"routes": []}
+
+
+@dataclass
+class _Sent:
+    """The batch that is on its way. Its `arrivals` came over the connection of `session`."""
+
+    batch: Batch
+    arrivals: list[Arrival]
+    session: Session | None
+
+
+class Exchanges:
+    """Every `session` argument is the present connection to the broker, or None if it is down."""
+
+    def __init__(self, lease: Lease, slots: Slots, on_change: Callable[[], None]) -> None:
+        self.client = ExchangeClient(lease, on_change)
+        self.outbox = Outbox()
+        self.pacing = Pacing()
+        self._lease, self._slots = lease, slots
+        self._sent: _Sent | None = None
+        self._has_warned_of_neighbours = False
+
+    @property
+    def is_flushed(self) -> bool:
+        return not (self._sent or self.outbox.has_changes or self.outbox.snoozers)
+
+    @property
+    def has_untold_leaves(self) -> bool:
+        return bool(self.outbox.leaves or (self._sent and "leave" in self._sent.batch))
+
+    @property
+    def arrivals_on_their_way(self) -> int:
+        return len(self._sent.arrivals) if self._sent else 0
+
+    def has_changes(self, session: Session | None) -> bool:
+        """Tell whether there is anything to say to the store, besides asking for calls."""
+        if self.outbox.has_changes or not self.client.has_subscribed(_subscription(session)):
+            return True
+        has_arrivals = session and session.intake and self.outbox.may_enter
+        return bool(has_arrivals or (session and session.receipts.must_confirm))
+
+    def send(
+        self, session: Session | None, slots: int, permits: Callable[[], list[Permit]]
+    ) -> None:
+        """Say all there is to say, and ask for `slots` calls. `permits` lists all that we hold."""
+        batch = self.outbox.take_batch()
+        batch["slots"] = slots
+        arrivals = self.outbox.take_snoozers() if self.outbox.may_enter else []
+        if session and self.outbox.may_enter:
+            arrivals += session.intake.take_batch()
+        if arrivals:
+            batch["enter"] = [arrival.record for arrival in arrivals]
+        if session and (confirmed := session.receipts.take_confirmed(4 * MOST_IN_A_BATCH)):
+            batch["confirm"] = confirmed
+        if session and (paced := session.rates.exhausted_needs):
+            batch["paced"] = paced
+        if self.client.needs_audit:
+            self.client.needs_audit = False
+            leaving = {leave["id"]: leave["token"] for leave in self.outbox.leaves}
+            batch["audit"] = leaving | {each.call_id: token_of(each) for each in permits()}
+        self._sent = _Sent(batch, arrivals, session)
+        self.pacing.before_exchange(enters=len(arrivals), leaves=len(batch.get("leave", ())))
+        self.client.send(batch, [arrival.message for arrival in arrivals], _subscription(session))
+        self.pacing.after_exchange()
+
+    def take_reply(self, session: Session | None) -> tuple[Reply, list[Claim]] | None:
+        """Return the reply to the last batch and the calls that it grants, if it has come."""
+        answer = self.client.take_answer()
+        if not answer or not self._sent:
+            return None
+        sent, self._sent, reply = self._sent, None, answer.reply
+        if "refusal" in reply:
+            self._put_back(sent, reply["refusal"])
+        elif sent.arrivals:
+            self._let_go(sent, reply["entered"], session)
+        if "other_brokers" in reply:
+            self._warn_of_neighbours()
+        messages = {arrival.record["id"]: arrival.message for arrival in sent.arrivals}
+        claims = [
+            Claim(
+                grant,
+                self._lease.permit(grant, answer.epoch),
+                grant["message"] if "message" in grant else messages[grant["id"]],
+            )
+            for grant in reply["claims"]
+        ]
+        return reply, claims
+
+    def _let_go(self, sent: _Sent, are_new: list[bool], session: Session | None) -> None:
+        """The store has these calls now, so neither Celery nor the broker need keep them."""
+        self.outbox.on_entered()
+        if sent.session is not session:
+            # A message can be acked only on the connection that delivered it.
+            session = None
+        for arrival, is_new in zip(sent.arrivals, are_new, strict=True):
+            self._slots.forget(arrival.request)
+            divert_acks(arrival.request)
+            # A plain task that snoozes may have been acked by Celery.
+            if session and not arrival.request.acknowledged:
+                session.receipts.on_entered(arrival, is_copy=not is_new)
+            if session and is_new and not arrival.request.time_start:
+                session.claims.keep(arrival)
+
+    def _put_back(self, sent: _Sent, complaint: str) -> None:
+        self.outbox.on_refusal(complaint)
+        for arrival in reversed(sent.arrivals):
+            if "snoozes" in arrival.record:
+                self.outbox.snoozers.appendleft(arrival)
+            elif sent.session:
+                sent.session.intake.put_back(arrival)
+
+    def _warn_of_neighbours(self) -> None:
+        if not self._has_warned_of_neighbours:
+            self._has_warned_of_neighbours = True
+            logger.warning(
+                "Workers of another broker database, key prefix or virtual host use the namespace "
+                "%r in this store. They run only their own calls, but share every limit with this "
+                "worker. To keep the limits apart, give each deployment its own antflow_namespace.",
+                self._lease.settings.namespace,
+            )
+
+
+def _subscription(session: Session | None) -> Subscription:
+    return session.routes.subscription if session else _NO_SUBSCRIPTION

@@ -1,0 +1,1 @@
+"""Runs calls in the pool, and reports how they end."""

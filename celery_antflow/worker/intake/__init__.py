@@ -1,0 +1,1 @@
+"""Takes limited calls from the broker into the store."""

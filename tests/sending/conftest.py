@@ -1,1 +1,0 @@
-from tests.runtime.conftest import elsewhere, new_app  # noqa: F401

@@ -1,0 +1,257 @@
+"""Splits and joins in the store alone, where every order of events can be tried quickly."""
+
+import random
+
+import pytest
+
+from celery_antflow.store import runs
+from tests.store.conftest import (  # noqa: F401
+    as_released,
+    make_rig,
+    memory_rig,
+    redis_rig,
+    released_lua,
+    rig,
+    shared_redis,
+)
+from tests.store.pipeline.simulation import Simulation, stage
+from tests.store.rig import BEAT, HOUR, LEASE
+
+
+@pytest.fixture
+def simulate(redis_rig, monkeypatch):  # noqa: F811
+    return lambda stages, **options: Simulation(redis_rig, stages, monkeypatch, **options)
+
+
+def random_stages(rng):
+    """Return up to two splits, with narrow stages before, inside and after them."""
+    roles = [{}] * rng.randint(0, 2)
+    for _ in range(rng.choice([1, 1, 2])):
+        if roles and roles[-1].get("join") and rng.random() < 0.5:
+            roles[-1] = {"join": True, "fan_out": True}
+        else:
+            roles.append({"fan_out": True})
+        roles += [{}] * rng.choice([0, 1, 1, 2, 3]) + [{"join": True}]
+    roles = roles[:-1] if rng.random() < 0.2 else roles + [{}] * rng.randint(0, 1)
+    flows = [{"queue_capacity": 1}, {"pull": True}, *[{"pull": True, "reserve": True}] * 2]
+    return [
+        stage(
+            f"s{n}",
+            rng.choice([1, 1, 2, 3]),
+            tasks=rng.choice([1, 1, 2]),
+            task_attempts=rng.choice([1, 1, 2]),
+            **(rng.choice(flows) if n else {}),
+            **role,
+        )
+        for n, role in enumerate(roles)
+    ]
+
+
+def run_at_random(simulation, rng, *, cancel_after=None):
+    """End calls in any order and lose workers, until nothing moves. Checks the limits meanwhile."""
+    rig, count = simulation.rig, 0  # noqa: F811
+    while True:
+        rig.settle()
+        if not any(worker.running for worker in rig.processes):
+            rig.advance(HOUR)
+        if not (running := [(each, call) for each in rig.processes for call in each.running]):
+            return
+        for each in simulation.stages:
+            assert simulation.holders("stage", each.name) <= each.workers
+            assert simulation.holders("buffer", each.name) <= each.capacity
+        worker, call_id = rng.choice(running)
+        if rng.random() < 0.03:
+            if rng.random() < 0.5:
+                simulation.perform(worker, call_id)
+            worker.close()
+            rig.worker(slots=worker.slots)
+        else:
+            simulation.finish(worker, call_id)
+        if (count := count + 1) == cancel_after:
+            runs.stop(simulation.store, "r", "all")
+
+
+def assert_ends_clean(simulation):
+    stats = simulation.stats()
+    assert stats.is_done, f"stuck: {stats}"
+    for each in stats.stages.values():
+        assert each.waiting == each.running == each.snoozed == 0
+        assert each.succeeded + each.failed + each.cancelled == each.total
+    simulation.rig.assert_ends_clean()
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_any_mix_of_flows_finishes_through_failures_and_lost_workers(simulate, seed):
+    rng = random.Random(seed)
+    counts = [rng.choice([0, 1, 2, 3, 5]) for _ in range(5)]
+    chance = rng.choice([0, 0.15])
+    simulation = simulate(
+        random_stages(rng), parts_of=counts.__getitem__, fails=lambda _: rng.random() < chance
+    )
+    for _ in range(2):
+        simulation.rig.worker(slots=rng.randint(1, 4))
+    simulation.submit(len(counts))
+    run_at_random(simulation, rng)
+    while (stats := simulation.stats()).failed:
+        assert stats.is_done, f"stuck: {stats}"
+        chance /= 2
+        simulation.retry_failed()
+        run_at_random(simulation, rng)
+
+    assert_ends_clean(simulation)
+    assert stats.succeeded == len(counts)
+    joins = sum(step.role == "join" for step in simulation.steps)
+    for index, count in enumerate(counts):
+        assert simulation.joined[index] == [[f"{index}/{n + 1}" for n in range(count)]] * joins
+    # A retry begins its stage again, so only a stage's last step is sure to succeed just once.
+    last_steps = {step.stage_number: step.number for step in simulation.steps}.values()
+    assert {n for (_, _, step), n in simulation.successes.items() if step in last_steps} == {1}
+    assert simulation.kept_fields() == {"outcome", "payload"}
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_a_cancel_at_any_moment_ends_every_item(simulate, seed):
+    rng = random.Random(seed)
+    simulation = simulate(
+        random_stages(rng), parts_of=lambda index: 2 * index, fails=lambda _: rng.random() < 0.1
+    )
+    simulation.rig.worker(slots=rng.randint(1, 6))
+    simulation.submit(4)
+    run_at_random(simulation, rng, cancel_after=rng.randint(1, 40))
+    assert_ends_clean(simulation)
+    assert len(simulation.outcomes()) == 4
+    if not simulation.stats().failed:
+        assert simulation.kept_fields() <= {"outcome", "payload"}
+
+
+def kill_worker_before_a_released_process(simulation, worker, as_released):  # noqa: F811
+    """Have the released Lua, and nothing newer, clear up after the worker."""
+    rig = simulation.rig  # noqa: F811
+    worker.die()
+    with as_released():
+        survivor = rig.process()
+        rig.advance(2 * LEASE)
+    survivor.close()
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_parts_that_a_released_worker_drops_fail_and_can_be_retried(simulate, as_released, seed):  # noqa: F811
+    rng = random.Random(seed)
+    simulation = simulate(random_stages(rng), parts_of=lambda _: 4, is_late=False)
+    rig, worker = simulation.rig, simulation.rig.worker(slots=3)  # noqa: F811
+    simulation.submit(3)
+
+    def running_parts():
+        rig.settle()
+        return [call_id for call_id in worker.running if "part" in rig.record(call_id)["item"]]
+
+    while not (parts := running_parts()) and worker.running:
+        simulation.finish(worker, rng.choice(list(worker.running)))
+    if parts and rng.random() < 0.5:
+        simulation.perform(worker, parts[0])
+    kill_worker_before_a_released_process(simulation, worker, as_released)
+
+    rig.worker(slots=3)
+    rig.advance(BEAT)
+    simulation.finish_all()
+    stats = simulation.stats()
+    assert stats.is_done and bool(stats.failed) == bool(parts), stats
+    assert {each["fate"] for each in simulation.outcomes() if each["state"] == "failed"} <= {"lost"}
+    simulation.retry_failed()
+    simulation.finish_all()
+    assert simulation.stats().succeeded == 3
+    assert_ends_clean(simulation)
+
+
+def test_a_released_client_can_cancel_a_run_that_has_split(simulate, as_released):  # noqa: F811
+    stages = [stage("split", 1, fan_out=True), stage("read", 1, queue_capacity=3)]
+    simulation = simulate(stages, parts_of=lambda _: 9)
+    worker = simulation.rig.worker()
+    simulation.submit(2)
+    finish_steps(simulation, worker, 1)
+    with as_released():
+        runs.stop(simulation.store, "r", "all")
+    simulation.rig.advance(BEAT)
+    simulation.finish_all()
+    assert simulation.stats().cancelled == 2
+    assert_ends_clean(simulation)
+
+
+def finish_steps(simulation, worker, stage_number):
+    """End the calls of one stage until it starts no more, and leave the others running."""
+    record = simulation.rig.record
+    simulation.rig.settle()
+    while found := [c for c in worker.running if record(c)["item"]["stage"] == stage_number]:
+        simulation.finish(worker, found[0])
+        simulation.rig.settle()
+
+
+def test_the_item_keeps_its_place_until_its_last_part_has_left(rig, monkeypatch):  # noqa: F811
+    stages = [stage("split", 1, fan_out=True), stage("read", 2, queue_capacity=1)]
+    simulation = Simulation(rig, stages, monkeypatch, parts_of=lambda _: 5)
+    worker = rig.worker(slots=10)
+    simulation.submit(2)
+
+    def items_split_after(parts_read):
+        for _ in range(parts_read):
+            simulation.finish(worker, next(iter(worker.running)))
+        finish_steps(simulation, worker, 1)
+        return simulation.stats().stages["split"].succeeded
+
+    # Two parts are being read, and one is in the buffer.
+    assert [items_split_after(count) for count in (0, 1, 1)] == [1, 1, 2]
+    read = simulation.stats().stages["read"]
+    assert (read.succeeded, read.running, read.waiting, read.total) == (2, 2, 6, 10)
+    simulation.finish_all()
+    assert_ends_clean(simulation)
+
+
+def test_a_slow_join_holds_the_earlier_stages_back(simulate):
+    stages = [stage("split", 1, fan_out=True), stage("read", 1, pull=True)]
+    simulation = simulate([*stages, stage("bind", 1, join=True, pull=True)], parts_of=lambda _: 2)
+    worker = simulation.rig.worker(slots=10)
+    simulation.submit(10)
+    for _ in range(10):
+        finish_steps(simulation, worker, 1)
+        finish_steps(simulation, worker, 2)
+    # One item is in each stage.
+    assert simulation.stats().stages["split"].succeeded == 3
+    simulation.finish_all()
+    assert_ends_clean(simulation)
+
+
+@pytest.mark.parametrize("reserving", ["read", "bind"])
+def test_an_item_is_split_only_once_a_reserved_place_is_free(simulate, reserving):
+    flows = {name: {"pull": True, "reserve": name == reserving} for name in ("read", "bind")}
+    stages = [stage("split", 5, fan_out=True), stage("read", 2, **flows["read"])]
+    stages.append(stage("bind", 2, join=True, **flows["bind"]))
+    simulation = simulate(stages, parts_of=lambda _: 3)
+    worker = simulation.rig.worker(slots=10)
+    simulation.submit(10)
+    finish_steps(simulation, worker, 1)
+    assert simulation.stats().stages["split"].succeeded == 2
+    simulation.finish_all()
+    assert_ends_clean(simulation)
+
+
+def test_no_script_does_more_work_for_more_parts(simulate):
+    """Filling a wide buffer, a cancel and the deletion of parts each take many scripts."""
+    stages = [stage("split", 1, fan_out=True), stage("read", 1, queue_capacity=1000)]
+    simulation = simulate(stages, parts_of=lambda _: 2000)
+    worker, client = simulation.rig.worker(), simulation.store.client
+    simulation.submit(1)
+    simulation.rig.settle()
+    for _ in range(2):
+        simulation.finish(worker, next(iter(worker.running)))
+    assert simulation.holders("buffer", "read") < 100
+    simulation.rig.settle()
+    assert simulation.holders("buffer", "read") == 1000
+
+    runs.stop(simulation.store, "r", "all")
+    assert simulation.holders("buffer", "read") > 900
+    simulation.rig.settle()
+    simulation.finish(worker, next(iter(worker.running)))
+    assert client.hlen(simulation.store.key("run-items:r")) > 10
+    simulation.rig.settle()
+    assert simulation.kept_fields() == {"outcome"}
+    assert_ends_clean(simulation)

@@ -1,1 +1,0 @@
-from tests.runtime.conftest import app, elsewhere, is_free, new_app, shared_redis  # noqa: F401

@@ -1,0 +1,48 @@
+"""The docs' Python examples, as a user's own test module."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from celery_antflow import control, task_blocked
+from celery_antflow.monitor.cli import antflow as command
+from tests.harness.pages import REPOSITORY, examples
+from tests.workers.monitor.flowers import CONSOLE
+
+
+def test_the_testing_page_passes_under_pytest(tmp_path):
+    (tmp_path / "test_shop.py").write_text("\n\n".join(examples("docs/testing.md")))
+    options = ["-p", "celery_antflow.testing", "-c", os.devnull, f"--rootdir={tmp_path}"]
+    ran = subprocess.run(
+        [sys.executable, "-m", "pytest", *options, tmp_path],
+        cwd=REPOSITORY,
+        env={**os.environ, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTEST_ADDOPTS": ""},
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    assert "4 passed" in ran.stdout, ran.stdout + ran.stderr
+
+
+@pytest.mark.usefixtures("antflow")
+def test_the_commands_page_runs_and_covers_every_subcommand():
+    [example] = examples("docs/commands.md")
+    exec(example, {})
+    text = (REPOSITORY / "docs" / "commands.md").read_text()
+    assert {name.replace("-", "_") for name in command.commands} == set(control.__all__)
+    assert all(f"`{name}(" in text for name in control.__all__)
+
+
+@pytest.mark.usefixtures("antflow")
+def test_the_monitoring_page_runs(capsys):
+    names = {}
+    for example in examples("docs/monitoring.md"):
+        # The tests of Flower's pages start it with that line.
+        if example.strip() != CONSOLE:
+            exec(example, names)
+    task_blocked.send("shop.deploy", task_id="a", reason="", limit="mutex:m", message="")
+    task_blocked.disconnect(names["on_blocked"])
+    assert capsys.readouterr().out == "shop.deploy waits for mutex:m\n"
+    assert names["describe"]("a") == "Not waiting or running"

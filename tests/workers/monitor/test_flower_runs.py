@@ -1,0 +1,66 @@
+"""Retrying a run's failed items, from Flower and from the command line."""
+
+import pytest
+from celery import Celery
+
+from celery_antflow import apps, control
+from tests.harness import Site, latch, wait_until
+from tests.workers.monitor.commands import run_in_process
+from tests.workers.monitor.flowers import CONSOLE, limit_path, run_flower
+
+
+@pytest.fixture(scope="module")
+def site():
+    with Site("monitored") as site:
+        site.start_worker(pool="threads")
+        yield site
+
+
+@pytest.fixture(scope="module")
+def flower(site):
+    with run_flower(site, config=CONSOLE) as flower:
+        yield flower
+
+
+def test_a_run_shows_its_failures_and_retries_them(site, flower):
+    run = site.tasks.books.submit([1, 3, *[2] * 50], run_id="shelf/1")
+    run.results(timeout=60)
+    page = flower.page("/runs").follow("shelf/1")
+    assert "1 of 52 succeeded, 51 failed; done" in page.text
+    assert page.rows("runs")[2] == "read counts parts 0 0 0 52 failed here"
+    assert page.rows("failures")[0] == "1 read 2 parts failed. Part 2: ValueError('<b>page 1</b>')"
+    assert [row.split()[0] for row in page.follow("Next").rows("failures")] == ["51"]
+
+    latch("mended").open()
+    assert "Retrying 51 failed items of run shelf/1." in page.press("Retry failed").text
+    assert all(result.is_success for result in run.results(timeout=60))
+    assert "Retry failed" not in flower.page("/runs").text
+
+
+def test_an_item_that_has_split_is_a_holder_with_no_task_to_cancel(site, flower):
+    control.pause("stage:books/read")
+    latch("mended").open()
+    # More parts than the next stage's buffer takes, so the item keeps its place.
+    run = site.tasks.books.submit([30])
+
+    def holders():
+        page = flower.page(limit_path("stage:books/split"))
+        return "Split into" in page.text and page.rows("holders")
+
+    assert wait_until(holders) == [
+        "1 An item of a run AGE Split into 30 parts, of which 30 have not ended"
+    ]
+    control.resume("stage:books/read")
+    run.results(timeout=60)
+
+
+def test_the_command_retries_without_the_projects_code(site):
+    run = site.tasks.books.submit([2])
+    assert not run.results(timeout=60)[0].is_success
+    latch("mended").open()
+    with Celery(broker=site.redis.url, fixups=[], set_as_current=False) as app:
+        assert "Retrying 1 failed item" in run_in_process(app, "retry-failed", run.id).stdout
+        unknown = run_in_process(app, "retry-failed", "nope")
+        apps.forget(app)
+    assert unknown.exit_code == 1 and "no run 'nope'" in unknown.stderr
+    assert run.results(timeout=60)[0].value == [0, 1]

@@ -1,0 +1,1 @@
+from tests.harness.fixtures import elsewhere, new_app  # noqa: F401
