@@ -20,6 +20,9 @@ from tests.harness import RedisServer, Site
 for variable in [name for name in os.environ if name.startswith("CELERY_")]:
     del os.environ[variable]
 
+# Container images often set this, and each worker would then compile all of Celery as it starts.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+
 # A shell starts a background job with SIGINT ignored, which commands under test would inherit.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
