@@ -9,11 +9,20 @@ from datetime import timedelta
 from decimal import Decimal
 from email.utils import mktime_tz, parsedate_tz
 from numbers import Integral, Real
+from typing import Any, get_args
 
 from celery_antflow.errors import ConfigurationError
 
 # The store's JSON keeps 14 digits.
 _LARGEST = 10**12
+
+
+def choice(value: object, choices: Any, what: str) -> Any:
+    """Return `value` if it is None or one of the `Literal` type `choices`."""
+    if value is not None and value not in get_args(choices):
+        *others, last = map(repr, get_args(choices))
+        raise ConfigurationError(f"{what} must be {', '.join(others)} or {last}, not {value!r}.")
+    return value
 
 
 def count(value: object, what: str) -> int:

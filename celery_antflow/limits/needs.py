@@ -17,7 +17,7 @@ MAX_MESSAGE_BYTES = 16 * 1024 * 1024
 
 #: "task" is `concurrency=`, "calls" is `call_concurrency=`, "buffer" a stage's `queue_capacity`.
 Kind = Literal["stage", "buffer", "mutex", "semaphore", "rate", "task", "calls"]
-OnConflict = Literal["wait", "skip", "latest"]
+OnConflict = Literal["wait", "skip", "latest", "replace"]
 
 _PUNCTUATION = re.compile(r"[\\\[\]@]")
 
@@ -153,3 +153,5 @@ class Plan:
     merge: MergeRule | None = None
     #: Its key and weight, if the task has `fair`.
     share: Share | None = None
+    #: The task has `ordered=True`, so calls get its mutex strictly in the order of sending.
+    ordered: bool = False

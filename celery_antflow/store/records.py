@@ -37,6 +37,11 @@ def plan_record(plan: Plan) -> PlanRecord:
     for need in record["needs"]:
         if need["id"].startswith("task:") and "family" not in need:
             need["per_group"] = True
+        if need["id"].startswith("mutex:"):
+            if plan.ordered or plan.on_conflict in ("latest", "replace"):
+                need["key"] = True
+            if plan.ordered:
+                need["ordered"] = True
     if per_worker := [need_record(need) for need in plan.needs if need.per_worker]:
         record["per_worker"] = per_worker
     if plan.on_conflict != "wait":

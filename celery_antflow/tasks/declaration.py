@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, get_args
+from typing import Any
 
 from celery_antflow.errors import ConfigurationError
 from celery_antflow.limits import checks
@@ -120,16 +120,8 @@ class Declaration:
         return None if value is None else check(value, f"{option} of {self._owner}")
 
     def _choice(self, option: str, choices: Any, default: str | None) -> Any:
-        """Return the option's value, which must be one of the `Literal` type `choices`."""
-        value = self.options.get(option)
-        if value is None:
-            return default
-        if value not in get_args(choices):
-            *others, last = map(repr, get_args(choices))
-            raise ConfigurationError(
-                f"{option} of {self._owner} must be {', '.join(others)} or {last}, not {value!r}."
-            )
-        return value
+        value = checks.choice(self.options.get(option), choices, f"{option} of {self._owner}")
+        return value or default
 
     def _add_mutex(self, name: object) -> None:
         what = f"The mutex of {self._owner}"

@@ -15,12 +15,17 @@ from celery_antflow.limits.fairness import Fair
 from celery_antflow.limits.merging import Debounce, KeySource, Unique
 from celery_antflow.limits.needs import OnConflict
 from celery_antflow.limits.shared import RateLimit, Semaphore
-from celery_antflow.settings import check_max_deliveries
 from celery_antflow.tasks.arguments import Arguments
 from celery_antflow.tasks.coroutines import as_plain_function
 from celery_antflow.tasks.declaration import Declaration
 from celery_antflow.tasks.guard import refuse_shared_rate
-from celery_antflow.tasks.options import SendTo, check_spelling, take_our_options
+from celery_antflow.tasks.options import (
+    OnLeaseLost,
+    SendTo,
+    check_attributes,
+    check_spelling,
+    take_our_options,
+)
 from celery_antflow.tasks.setup import prepare_celery
 
 _P = ParamSpec("_P")
@@ -72,6 +77,8 @@ def limited_task(
     fair: Fair | None = None,
     send_to: SendTo | None = None,
     max_deliveries: int | None = ...,
+    on_lease_lost: OnLeaseLost | None = None,
+    keep_failed: float | None = None,
     call_concurrency: int | None = None,
     call_rate: float | None = None,
     call_rate_period: float = 60.0,
@@ -97,6 +104,10 @@ def limited_task(function: Any = None, /, *, app: Any = None, **options: Any) ->
     send_to: "store" has the sender enter each call in the store, so the broker never has it.
     max_deliveries: how often a call may be cut short, as by a crash, before it fails with
         `TooManyDeliveries`. None is no end. The default is `antflow_max_deliveries`.
+    on_lease_lost: whether a running call must "stop" or may "continue" when its worker cannot
+        reach the store. By default, only calls that hold something exclusive stop.
+    keep_failed: seconds for which the store keeps a call that has failed for good. The default is
+        `antflow_keep_failed`.
     call_concurrency, call_rate, call_rate_period, call_rate_burst: what the bare
         `concurrency_limit()` and `rate_limit()` mean inside the task.
     app: registers the task as `app.task` does.
@@ -108,7 +119,7 @@ def limited_task(function: Any = None, /, *, app: Any = None, **options: Any) ->
     _check_function(function)
     refuse_shared_rate(options.get("rate_limit"), function.__name__)
     check_spelling(options, function.__name__)
-    check_max_deliveries(options.get("max_deliveries"), f"max_deliveries of {function.__name__}")
+    check_attributes(options.get, function.__name__)
     is_bound = bool(options.get("bind"))
     ours = take_our_options(options)
     options["antflow_declaration"] = Declaration(ours, Arguments(function, is_bound=is_bound))

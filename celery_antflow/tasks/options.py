@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import difflib
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
 from celery import Task
 
 from celery_antflow.errors import ConfigurationError
+from celery_antflow.limits import checks
+from celery_antflow.settings import check_max_deliveries
 
 SendTo = Literal["broker", "store"]
+OnLeaseLost = Literal["stop", "continue"]
 
 #: They say what a bare `concurrency_limit()` or `rate_limit()` means inside the task.
 CALL_OPTIONS = ("call_concurrency", "call_rate", "call_rate_period", "call_rate_burst")
@@ -22,8 +25,17 @@ _LIMIT_OPTIONS = (
 #: Each of these implies `send_to="store"`.
 STORE_OPTIONS = ("unique", "debounce", "fair")
 OPTIONS = (*_LIMIT_OPTIONS, "send_to", *STORE_OPTIONS)
-# `max_deliveries` stays an attribute of the task, as Celery's `max_retries` is.
-_SPELLINGS = (*OPTIONS, "max_deliveries")
+#: These stay attributes of the task, as Celery's `max_retries` is.
+ATTRIBUTES = ("max_deliveries", "on_lease_lost", "keep_failed")
+_SPELLINGS = (*OPTIONS, *ATTRIBUTES)
+
+
+def check_attributes(value_of: Callable[[str], object], owner: str) -> None:
+    """Check the options in `ATTRIBUTES`. `value_of` returns None for one that is not set."""
+    check_max_deliveries(value_of("max_deliveries"), f"max_deliveries of {owner}")
+    checks.choice(value_of("on_lease_lost"), OnLeaseLost, f"on_lease_lost of {owner}")
+    if (seconds := value_of("keep_failed")) is not None:
+        checks.not_negative(seconds, f"keep_failed of {owner}")
 
 
 def take_our_options(options: dict[str, Any]) -> dict[str, Any]:

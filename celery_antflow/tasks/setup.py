@@ -15,10 +15,9 @@ from celery_antflow.compat.apps import tasks_so_far
 from celery_antflow.compat.neighbours import is_batch_task
 from celery_antflow.errors import ConfigurationError
 from celery_antflow.limits.shared import Limit
-from celery_antflow.settings import check_max_deliveries
 from celery_antflow.tasks.coroutines import adopt_async_task
 from celery_antflow.tasks.guard import adopt
-from celery_antflow.tasks.options import OPTIONS
+from celery_antflow.tasks.options import ATTRIBUTES, OPTIONS, check_attributes
 from celery_antflow.tasks.plans import is_limited
 from celery_antflow.tasks.strategies import batch_error
 from celery_antflow.tasks.wrappers import ADD_INSTALL, wrap_celery
@@ -46,9 +45,7 @@ def check_tasks(app: Any, pool_cls: Any) -> None:
     for task in list(app.tasks.values()):
         adopt(type(task))
         _warn_of_stray_options(task)
-        check_max_deliveries(
-            getattr(task, "max_deliveries", None), f"max_deliveries of {task.name}"
-        )
+        check_attributes({name: getattr(task, name, None) for name in ATTRIBUTES}.get, task.name)
         if is_batch_task(type(task)) and is_limited(task, {}) and _is_routed_here(app, task):
             raise batch_error(task.name)
     event_loop.obstacle = _obstacle_to_event_loop(pool_cls)
