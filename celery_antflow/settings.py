@@ -24,6 +24,10 @@ _INHERITED_TRANSPORT_OPTIONS = (
     "socket_keepalive_options",
 )
 
+# An outage of half a lease harms nothing. By default, Sentinel starts a failover once the primary
+# has been silent for 30 s, and Cluster after 15 to 23 s.
+_LEASES_THAT_OUTLAST_A_FAILOVER = {"sentinel": 90.0, "redis+cluster": 60.0, "rediss+cluster": 60.0}
+
 # These names go into keys, hash tags and SCAN patterns as they are.
 _PLAIN_NAME = re.compile(r"[\w.:/@-]{1,128}")
 
@@ -38,9 +42,12 @@ class Settings:
     lease: float = 30.0
     max_concurrent_executions: int = 10_000
     worker_group: str = "default"
-    send_to: str = "broker"
+    #: None leaves it to each call's limits.
+    send_to: str | None = None
     send_timeout: float = 1.0
     max_deliveries: int | None = 5
+    #: Seconds for which a call that has failed for good is kept. 0 keeps none.
+    keep_failed: float = 7 * 24 * 3600.0
 
     def __post_init__(self) -> None:
         if not isinstance(self.store_url, str):
@@ -57,7 +64,8 @@ class Settings:
         _check_seconds("antflow_lease", self.lease)
         _check_seconds("antflow_send_timeout", self.send_timeout)
         check_max_deliveries(self.max_deliveries, "antflow_max_deliveries")
-        if self.send_to not in ("broker", "store"):
+        check_keep_failed(self.keep_failed, "antflow_keep_failed")
+        if self.send_to not in (None, "broker", "store"):
             raise ConfigurationError(
                 f"antflow_send_to must be 'broker' or 'store', not {self.send_to!r}."
             )
@@ -85,6 +93,8 @@ class Settings:
         }
         # Only here does None mean something: no end.
         given["max_deliveries"] = conf.get("antflow_max_deliveries", cls.max_deliveries)
+        if isinstance(url, str):
+            given.setdefault("lease", _LEASES_THAT_OUTLAST_A_FAILOVER.get(_scheme(url), cls.lease))
         return cls(url, {**inherited, **options}, **given)
 
     @property
@@ -125,6 +135,13 @@ def check_max_deliveries(value: object, what: str) -> None:
     if value is not None and (type(value) is not int or value < 1):
         raise ConfigurationError(
             f"{what} must be a whole number, 1 or more, or None for no end, not {value!r}."
+        )
+
+
+def check_keep_failed(value: Any, what: str) -> None:
+    if type(value) not in (int, float) or not 0 <= value < math.inf:
+        raise ConfigurationError(
+            f"{what} must be a number of seconds, or 0 to keep no failed call, not {value!r}."
         )
 
 

@@ -43,6 +43,25 @@ def test_which_url_is_the_store(conf, expected):
     assert settings_of(**conf).store_url == expected
 
 
+@pytest.mark.parametrize(
+    ("conf", "lease"),
+    [
+        ({"broker_url": "sentinel://a"}, 90),
+        ({"antflow_store_url": "redis+cluster://a"}, 60),
+        ({"antflow_store_url": "rediss+cluster://a"}, 60),
+        ({"broker_url": "sentinel://a", "antflow_store_url": REDIS}, 30),
+        ({"broker_url": "sentinel://a", "antflow_lease": 30}, 30),
+    ],
+)
+def test_the_default_lease_outlasts_the_stores_default_failover(conf, lease):
+    assert settings_of(**conf).lease == lease
+
+
+def test_failed_calls_are_kept_for_a_week_unless_that_is_turned_off():
+    assert settings_of(broker_url=REDIS).keep_failed == 604_800
+    assert settings_of(broker_url=REDIS, antflow_keep_failed=0).keep_failed == 0
+
+
 def test_a_broker_from_the_environment_is_the_store(monkeypatch):
     monkeypatch.setenv("CELERY_BROKER_URL", REDIS)
     assert settings_of(broker_url=AMQP).store_url == REDIS
@@ -127,6 +146,9 @@ def test_another_server_inherits_nothing():
         ("antflow_worker_group", 1),
         ("antflow_send_to", "redis"),
         ("antflow_send_timeout", 0),
+        ("antflow_keep_failed", -1),
+        ("antflow_keep_failed", True),
+        ("antflow_keep_failed", "7d"),
         ("antflow_lease", 0),
         ("antflow_lease", "30"),
         ("antflow_lease", True),

@@ -53,14 +53,13 @@ class Routes:
         }
 
     def _routes_of(self, queue: Any) -> list[str]:
-        """The first is for calls that this worker enters. Release 0.1 used those with no broker."""
+        """The first is for calls that this worker enters."""
         # kombu's other transports send a fanout exchange's message to every consumer.
         is_fanout = not self.is_amqp and queue.exchange and queue.exchange.type == "fanout"
         if isinstance(queue, Broadcast) or is_fanout:
             me, name = ONE_WORKER + self._node, queue.alias or queue.name
-            return [route(me.translate(_NOT_IN_A_GROUP), name, self._broker), route(me, name)]
-        groups, brokers = (self.group, ANY_GROUP), (self._broker, "")
-        return [route(group, queue.name, broker) for broker in brokers for group in groups]
+            return [route(me.translate(_NOT_IN_A_GROUP), name, self._broker)]
+        return [route(group, queue.name, self._broker) for group in (self.group, ANY_GROUP)]
 
     def _queue_order(self) -> QueueOrder:
         """RabbitMQ compares priorities only within a queue. Redis looks at them before queues."""
