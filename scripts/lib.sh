@@ -1,8 +1,6 @@
-# Set-up that scripts/test and scripts/demo share. Source it from bash, in the project's root.
+# Set-up that the scripts share. Source it from bash, in the project's root.
 
 tools=$PWD/.tools
-# Debian keeps rabbitmq-server in sbin, which is not on every user's PATH.
-PATH=$PATH:/usr/sbin
 for folder in "$tools"/*/bin; do
     if [ -d "$folder" ]; then PATH=$PATH:$folder; fi
 done
@@ -87,7 +85,7 @@ from_debian() (
 from_homebrew() {
     have brew || return
     say "Installing Homebrew's $1"
-    brew install "$1" >&2 && PATH=$PATH:$(brew --prefix)/sbin
+    brew install "$1" >&2
 }
 
 need_redis() {

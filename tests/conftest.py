@@ -29,19 +29,12 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
-    parser.addoption("--core", action="store_true", help="run only the tests in core_tests")
-    parser.addini("core_tests", "what runs on every version of Celery and Python", type="paths")
 
 
 def pytest_collection_modifyitems(config, items):
-    def is_wanted(item):
-        if item.get_closest_marker("slow") and not config.getoption("--slow"):
-            return False
-        core = config.getini("core_tests")
-        return not config.getoption("--core") or any(map(item.path.is_relative_to, core))
-
-    config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
-    items[:] = filter(is_wanted, items)
+    if not config.getoption("--slow"):
+        config.hook.pytest_deselected(items=[it for it in items if it.get_closest_marker("slow")])
+        items[:] = [it for it in items if not it.get_closest_marker("slow")]
 
 
 @pytest.hookimpl(wrapper=True)

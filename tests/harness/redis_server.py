@@ -9,7 +9,6 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-import pytest
 import redis
 from redis.backoff import NoBackoff
 from redis.retry import Retry
@@ -26,6 +25,8 @@ def server_program():
 
 def skip_on_redis_6(reason):
     """For a test of something that this oldest supported server does not have."""
+    import pytest  # Workers load this module too, and start sooner without pytest.
+
     if " v=6." in subprocess.check_output([server_program(), "--version"], text=True):
         pytest.skip(f"Redis 6.2 {reason}.")
 

@@ -10,7 +10,6 @@ import tempfile
 from pathlib import Path
 from typing import ClassVar
 
-import pytest
 from celery import _state
 
 from celery_antflow.settings import Settings
@@ -39,13 +38,18 @@ class Site:
     open_sites: ClassVar[list["Site"]] = []
 
     def __init__(self, name, **settings):
+        import pytest  # Workers load this module too, and start sooner without pytest.
+
         self.module_name = name if "." in name else f"tests.apps.{name}"
         self.workers = []
         with contextlib.ExitStack() as stack:
             self.directory = Path(
                 stack.enter_context(tempfile.TemporaryDirectory(prefix="antflow-site-"))
             )
-            self.redis = stack.enter_context(RedisServer())
+            # Beside another broker, a worker refuses to inherit a store that keeps nothing.
+            on_redis = settings.get("broker_url", "redis").startswith(("redis", "sentinel"))
+            keeps = {} if on_redis else {"appendonly": "yes", "appendfsync": "no"}
+            self.redis = stack.enter_context(RedisServer(**keeps))
             self.settings = {
                 "broker_url": self.redis.url,
                 "result_backend": self.redis.url,

@@ -1,0 +1,4 @@
+-- What a script sees inside Redis.
+std = "lua51"
+read_globals = { "redis", "cjson", "KEYS", "ARGV" }
+max_line_length = 100
