@@ -38,7 +38,9 @@ class CallLimits:
             checks.positive(call_rate, f"call_rate of {owner}")
             if call_rate_burst is not None:
                 checks.positive(call_rate_burst, f"call_rate_burst of {owner}")
-            limit = RateLimit(f"{owner}/calls", call_rate, period, burst=call_rate_burst)
+            # With a burst, a rate is a leaky bucket, as AntFlow's `call_rate` is.
+            burst = call_rate_burst or max(call_rate, 1)
+            limit = RateLimit(f"{owner}/calls", call_rate, period, burst=burst)
             rate = limit.fixed_need()
         elif call_rate_burst is not None or period != 60:
             raise ConfigurationError(

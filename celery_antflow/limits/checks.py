@@ -53,14 +53,17 @@ def positive(value: object, what: str) -> float:
     return result
 
 
+def seconds(value: object) -> object:
+    """Let a `timedelta` stand for its seconds in any of these checks."""
+    return value.total_seconds() if isinstance(value, timedelta) else value
+
+
 def pause(value: object, what: str) -> float:
     """Return the seconds in a number, a `timedelta`, or the text of a `Retry-After` header."""
-    if isinstance(value, timedelta):
-        value = value.total_seconds()
-    elif isinstance(value, str):
+    if isinstance(value, str):
         with contextlib.suppress(ValueError):
             value = _retry_after(value)
-    return not_negative(value, what)
+    return not_negative(seconds(value), what)
 
 
 def _retry_after(header: str) -> float:

@@ -6,13 +6,24 @@ import datetime
 import enum
 import json
 import string
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from celery_antflow.errors import ConfigurationError
 
 #: Literal text, then the field, format and conversion of the placeholder after it, if any.
 TemplatePart = tuple[str, str | None, str | None, str | None]
+#: Text, a template such as "sync-{repo}", or a function of the task's arguments.
+KeySource = str | Callable[..., object]
+
+
+def check_key(key: KeySource | None, owner: str) -> KeySource | None:
+    if not (key is None or callable(key) or (isinstance(key, str) and key)):
+        raise ConfigurationError(
+            f"The key of {owner} must be text, a template such as 'sync-{{repo}}' or a function "
+            f"of the task's arguments, not {key!r}."
+        )
+    return key
 
 
 def key_text(value: object) -> str:

@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Literal
 
 from celery_antflow.errors import ConfigurationError
 from celery_antflow.limits import checks
-
-#: Text, a template such as "sync-{repo}", or a function of the task's arguments.
-KeySource = str | Callable[..., object]
+from celery_antflow.limits.keys import KeySource, check_key
 
 
 @dataclass(frozen=True)
@@ -20,24 +17,36 @@ class Unique:
 
     key: by default, all of the call's arguments.
     until: with "started", a send during the run makes one more call, which starts after it.
+    period: the key also lasts for this many seconds after the call was sent, unless it fails.
     """
 
     key: KeySource | None = None
     until: Literal["finished", "started"] = "finished"
+    period: float | timedelta | None = None
 
     def __post_init__(self) -> None:
-        _check_key(self.key, "Unique")
+        check_key(self.key, "Unique")
         if self.until not in ("finished", "started"):
             raise ConfigurationError(
                 f"until of Unique must be 'finished' or 'started', not {self.until!r}."
             )
+        if self.remembered_for and self.until == "started":
+            raise ConfigurationError(
+                "Unique has both until='started' and period=. The one frees the key when the call "
+                "starts, and the other keeps it after the call has ended. Keep one."
+            )
+
+    @property
+    def remembered_for(self) -> float:
+        """The `period` in seconds, or 0."""
+        return 0 if self.period is None else _seconds(self.period, "period of Unique")
 
 
 @dataclass(init=False, eq=False)
 class Debounce:
     """The call starts once no send with its key has come for `seconds`, with the last arguments.
 
-    key: by default, all sends of the task share one key.
+    key: by default, all of the call's arguments.
     max_wait: seconds after the first send at which the call starts, even if sends keep coming.
     """
 
@@ -51,7 +60,7 @@ class Debounce:
         key: KeySource | None = None,
         max_wait: float | timedelta | None = None,
     ) -> None:
-        _check_key(key, "Debounce")
+        check_key(key, "Debounce")
         self.seconds = _seconds(seconds, "The seconds of Debounce")
         self.key = key
         self.max_wait = None if max_wait is None else _seconds(max_wait, "max_wait of Debounce")
@@ -66,12 +75,4 @@ MergeRule = Unique | Debounce
 
 
 def _seconds(value: object, what: str) -> float:
-    return checks.positive(value.total_seconds() if isinstance(value, timedelta) else value, what)
-
-
-def _check_key(key: object, owner: str) -> None:
-    if not (key is None or callable(key) or (isinstance(key, str) and key)):
-        raise ConfigurationError(
-            f"The key of {owner} must be text, a template such as 'sync-{{repo}}' or a function "
-            f"of the task's arguments, not {key!r}."
-        )
+    return checks.positive(checks.seconds(value), what)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from celery_antflow.errors import ConfigurationError
+from celery_antflow.limits.batching import Gathering
 from celery_antflow.limits.fairness import Share
 from celery_antflow.limits.merging import MergeRule
 
@@ -18,6 +19,8 @@ MAX_MESSAGE_BYTES = 16 * 1024 * 1024
 #: "task" is `concurrency=`, "calls" is `call_concurrency=`, "buffer" a stage's `queue_capacity`.
 Kind = Literal["stage", "buffer", "mutex", "semaphore", "rate", "task", "calls"]
 OnConflict = Literal["wait", "skip", "latest", "replace"]
+#: Under these, a newer call supersedes an older one.
+SUPERSEDING = ("latest", "replace")
 
 _PUNCTUATION = re.compile(r"[\\\[\]@]")
 
@@ -55,7 +58,7 @@ class Need:
     cost: float = 1
     key: str | None = None
     per: float | None = None
-    #: None lets a rate's whole `size` pass at once.
+    #: Makes a rate a leaky bucket. Without it, no span of `per` seconds admits more than `size`.
     burst: float | None = None
     #: Each worker has a count of its own, and a call takes it together with its pool slot.
     per_worker: bool = False
@@ -67,6 +70,8 @@ class Need:
     is_per_call: bool = field(default=False, compare=False)
     #: It stands for the key of `unique` or `debounce`, and is taken before any other limit.
     is_merge_key: bool = False
+    #: The calls of a batch add up their costs. Otherwise the batch pays the cost once.
+    is_summed: bool = False
     #: The limit as operators write it, such as `semaphore:tenant[acme]`.
     id: str = field(init=False, compare=False)
 
@@ -111,11 +116,12 @@ def in_order(needs: Iterable[Need]) -> tuple[Need, ...]:
     """Check a call's needs and put them in the order of acquisition.
 
     A limit named twice is taken once, at the larger cost. A need that costs nothing is left out,
-    so that the call does not wait behind that limit's line, pause or back-off.
+    so that the call does not wait behind that limit's line, pause or back-off. A summed one stays,
+    since a call shares a batch only with calls that have the same limits.
     """
     merged: dict[str, Need] = {}
     for need in needs:
-        if need.cost == 0:
+        if need.cost == 0 and not need.is_summed:
             continue
         if need.cost > need.capacity > 0:
             raise ConfigurationError(
@@ -128,8 +134,9 @@ def in_order(needs: Iterable[Need]) -> tuple[Need, ...]:
                 f"{need.id} is given with per={first.per:g} and with per={need.per:g}, but one "
                 "name is one bucket. Give each period's RateLimit a name of its own."
             )
-        if need.cost > first.cost:
-            merged[need.id] = replace(first, cost=need.cost)
+        if need is not first:
+            is_summed = first.is_summed or need.is_summed
+            merged[need.id] = replace(first, cost=max(first.cost, need.cost), is_summed=is_summed)
         # Inside the loop, so that a million needs are refused as quickly as one too many.
         if len(merged) > MAX_LIMITS_PER_CALL:
             raise ConfigurationError(
@@ -155,3 +162,9 @@ class Plan:
     share: Share | None = None
     #: The task has `ordered=True`, so calls get its mutex strictly in the order of sending.
     ordered: bool = False
+    #: Set if the task has `batch`.
+    gathering: Gathering | None = None
+    #: It is Celery's retry of a call.
+    is_retry: bool = False
+    #: For "latest" and "replace": when the call was first sent, and by which process.
+    stamp: tuple[str, str] | None = None

@@ -198,10 +198,10 @@ class Semaphore(Limit):
 
 
 class RateLimit(Limit):
-    """A leaky bucket: `rate` units in every `per` seconds, over any tasks and all workers.
+    """At most `rate` units in any span of `per` seconds, over any tasks and all workers.
 
-    `burst` units (default: the whole rate) pass at once, and later ones are evenly spaced. `key`
-    is as for a `Semaphore`. `scope="process"` counts in this process alone, without the store.
+    With a `burst` it is a leaky bucket: that many units pass at once, and later ones are evenly
+    spaced. `key` is as for a `Semaphore`. `scope="process"` counts in this process alone.
 
     With `adaptive=True`, `rate` is a ceiling. The rate falls with each `backoff()`, down to
     `min_rate` (default: a hundredth of the ceiling), and climbs again while calls are not refused.

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import hashlib
 
-from celery_antflow.limits.needs import Need, Plan
-from celery_antflow.store.protocol import NeedRecord, PlanRecord
+from celery_antflow.limits.needs import SUPERSEDING, Need, Plan
+from celery_antflow.store.protocol import CallRecord, NeedRecord
 
 #: In place of a group: any worker that consumes the queue may take the call.
 ANY_GROUP = "*"
@@ -25,20 +25,22 @@ def need_record(need: Need) -> NeedRecord:
         record["min_rate"] = need.min_rate
     if need.is_per_call:
         record["per_call"] = True
+    if need.is_summed:
+        record["summed"] = True
     if need.is_merge_key:
         record["key"] = record["ordered"] = True
     return record
 
 
-def plan_record(plan: Plan) -> PlanRecord:
-    record: PlanRecord = {
+def plan_record(plan: Plan) -> CallRecord:
+    record: CallRecord = {
         "needs": [need_record(need) for need in plan.needs if not need.per_worker]
     }
     for need in record["needs"]:
         if need["id"].startswith("task:") and "family" not in need:
             need["per_group"] = True
         if need["id"].startswith("mutex:"):
-            if plan.ordered or plan.on_conflict in ("latest", "replace"):
+            if plan.ordered or plan.on_conflict in SUPERSEDING:
                 need["key"] = True
             if plan.ordered:
                 need["ordered"] = True
@@ -46,6 +48,10 @@ def plan_record(plan: Plan) -> PlanRecord:
         record["per_worker"] = per_worker
     if plan.on_conflict != "wait":
         record["conflict"] = plan.on_conflict
+    if plan.is_retry:
+        record["retry"] = True
+    if plan.stamp:
+        record["sent"], record["sender"] = plan.stamp
     if plan.wait_timeout is not None:
         record["timeout"], record["timeout_fate"] = plan.wait_timeout * 1000, "timed_out"
     if plan.share:
@@ -61,8 +67,7 @@ def tag(*parts: object) -> str:
 def route(group: str, queue: str, broker: str = "") -> str:
     """Return the name for the workers of a group that consume a queue of one broker.
 
-    `broker` is from `messages.brokers`. Release 0.1 stored its calls without one, and any broker's
-    workers take those.
+    `broker` is from `send.brokers`. Any broker's workers take a call that has none.
     """
     return f"{group}~{broker}|{queue}" if broker else f"{group}|{queue}"
 

@@ -41,23 +41,14 @@ class Arguments:
         self._rest = by_kind.get(Parameter.VAR_POSITIONAL)
         self._extra = by_kind.get(Parameter.VAR_KEYWORD)
         self._names = [p.name for p in parameters if p.kind is not Parameter.VAR_KEYWORD]
-        self._defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
+        self.defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
 
     def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Values:
-        values = {**self._defaults, **kwargs}
+        values = {**self.defaults, **kwargs}
         values.update(zip(self._positional, args, strict=False))
         if self._rest:
             values[self._rest] = tuple(args[len(self._positional) :])
         return values
-
-    def without_defaults(self, values: Values) -> Values:
-        """Leave out each argument that has its default value, whether or not it was passed."""
-
-        def is_default(name: str, value: object) -> bool:
-            default = self._defaults.get(name, Parameter.empty)
-            return value is default or (type(value) is type(default) and value == default)
-
-        return {name: value for name, value in values.items() if not is_default(name, value)}
 
     def key(self, source: str | Callable[..., Any], what: str) -> Callable[[Values], str]:
         """Compile a key that is given as text, a template or a function."""

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from celery_antflow.errors import ConfigurationError
 from celery_antflow.limits import checks
+from celery_antflow.limits.batching import Batch, Gathering
 from celery_antflow.limits.call_limits import CallLimits
 from celery_antflow.limits.keys import parse_template
 from celery_antflow.limits.needs import Need, OnConflict, Plan, in_order
@@ -15,6 +17,7 @@ from celery_antflow.limits.shared import Limit, RateLimit, Semaphore, mutex_need
 from celery_antflow.tasks.arguments import Arguments, Values
 from celery_antflow.tasks.merge_keys import MergeKey
 from celery_antflow.tasks.options import CALL_OPTIONS, OPTIONS, STORE_OPTIONS, SendTo
+from celery_antflow.tasks.pairs import refuse_bad_pairs
 from celery_antflow.tasks.shares import compile_share
 
 _RATE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*/\s*([smhd])\s*")
@@ -30,6 +33,14 @@ def mutex_needs(names: Iterable[object]) -> Iterator[Need]:
                 continue
             seen.add(name)
         yield mutex_need(name)
+
+
+def not_one_mutex(owner: str, mutexes: int) -> ConfigurationError:
+    return ConfigurationError(
+        f"{owner} has ordered=True, which keeps the order of exactly one mutex, such as "
+        f"mutex='endpoint-{{endpoint}}', but it takes {mutexes}. For any further lock, use a "
+        "Semaphore of size 1."
+    )
 
 
 def listed(value: Any) -> list[Any]:
@@ -58,12 +69,17 @@ class Declaration:
         self._own_rates: dict[str, float] = {}
         self._concurrency = self._optional("concurrency", checks.count)
         self._wait_timeout = self._optional("wait_timeout", checks.not_negative)
-        self._on_conflict: OnConflict = self._choice("on_conflict", OnConflict, "wait")
+        self.on_conflict: OnConflict = self._choice("on_conflict", OnConflict, "wait")
         implied = "store" if any(map(options.get, STORE_OPTIONS)) else None
         #: Where senders put a call. None leaves it to the setting `antflow_send_to`.
         self.send_to: SendTo | None = self._choice("send_to", SendTo, implied)
-        for name in listed(options.get("mutex")):
+        mutexes = listed(options.get("mutex"))
+        for name in mutexes:
             self._add_mutex(name)
+        self.has_mutex = bool(mutexes)
+        self.is_ordered = self._check_ordered(len(mutexes))
+        self.batch: Batch | None = options.get("batch")
+        self._gathering = None if self.batch is None else self._compile_batch(self.batch)
         for semaphore in listed(options.get("semaphore")):
             self._add_semaphore(semaphore)
         for throttle in listed(options.get("throttle")):
@@ -71,7 +87,8 @@ class Declaration:
         self.merge_key = MergeKey.from_options(options, arguments)
         fair = options.get("fair")
         self._share = None if fair is None else compile_share(fair, arguments)
-        self._uses_arguments = bool(self._computed or self.merge_key or self._share)
+        refuse_bad_pairs(options, self._owner)
+        self._uses_arguments = bool(self._computed or self.merge_key or self._share or self.batch)
         takes_permits = self._concurrency or self._fixed or self._own_rates or self._uses_arguments
         #: False where calls can go from the broker to the pool without entering the store.
         self.has_needs = bool(takes_permits) or self.send_to == "store"
@@ -93,9 +110,15 @@ class Declaration:
             needs += compute(values)
         if self.merge_key:
             needs.append(self.merge_key.need(task_name, values))
-        rule = self.merge_key.rule if self.merge_key else None
-        share = self._share(values) if self._share else None
-        return Plan(in_order(needs), self._on_conflict, self._wait_timeout, rule, share)
+        return Plan(
+            in_order(needs),
+            self.on_conflict,
+            self._wait_timeout,
+            merge=self.merge_key.rule if self.merge_key else None,
+            share=self._share(values) if self._share else None,
+            ordered=self.is_ordered,
+            gathering=self._gathering(values) if self._gathering else None,
+        )
 
     def call_limits(self, task_name: str) -> CallLimits:
         if task_name not in self._call_limits:
@@ -111,7 +134,7 @@ class Declaration:
         for unit, rate in self._own_rates.items():
             name = task_name if len(self._own_rates) == 1 else f"{task_name}/{unit}"
             needs.append(RateLimit(name, rate, _SECONDS[unit]).fixed_need())
-        plan = Plan(in_order(needs), self._on_conflict, self._wait_timeout)
+        plan = Plan(in_order(needs), self.on_conflict, self._wait_timeout, ordered=self.is_ordered)
         self._plans[task_name, group] = plan
         return plan
 
@@ -122,6 +145,29 @@ class Declaration:
     def _choice(self, option: str, choices: Any, default: str | None) -> Any:
         value = checks.choice(self.options.get(option), choices, f"{option} of {self._owner}")
         return value or default
+
+    def _check_ordered(self, mutexes: int) -> bool:
+        ordered = self.options.get("ordered")
+        if ordered is not None and not isinstance(ordered, bool):
+            raise ConfigurationError(
+                f"ordered of {self._owner} must be True or False, not {ordered!r}. The key goes "
+                "in mutex=."
+            )
+        if ordered and mutexes != 1:
+            raise not_one_mutex(self._owner, mutexes)
+        return bool(ordered)
+
+    def _compile_batch(self, batch: object) -> Callable[[Values], Gathering]:
+        if not isinstance(batch, Batch):
+            raise ConfigurationError(
+                f"batch of {self._owner} must be a Batch, such as Batch(64, max_wait=0.5), "
+                f"not {batch!r}."
+            )
+        size, max_wait = batch.size, batch.max_wait
+        if batch.key is None:
+            return lambda _: Gathering(size, max_wait, None)
+        key = self.arguments.key(batch.key, f"The key of Batch on {self._owner}")
+        return lambda values: Gathering(size, max_wait, key(values))
 
     def _add_mutex(self, name: object) -> None:
         what = f"The mutex of {self._owner}"
@@ -174,7 +220,13 @@ class Declaration:
         cost = self._number(limit.declared_cost, f"The cost {where}")
         if not callable(limit.declared_size) and not callable(limit.declared_cost):
             in_order([limit.need(None, limit.declared_size, limit.declared_cost)])
-        self._computed.append(lambda values: [limit.need(key(values), size(values), cost(values))])
+        is_summed = self.batch is not None and callable(limit.declared_cost)
+
+        def needs(values: Values) -> list[Need]:
+            need = limit.need(key(values), size(values), cost(values))
+            return [replace(need, is_summed=True) if is_summed else need]
+
+        self._computed.append(needs)
 
     def _key(self, limit: Limit, what: str) -> Callable[[Values], str | None]:
         if limit.key_source is None:

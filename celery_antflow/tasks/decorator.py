@@ -11,8 +11,10 @@ from celery import shared_task
 from celery.local import Proxy
 
 from celery_antflow.errors import ConfigurationError
+from celery_antflow.limits.batching import Batch
 from celery_antflow.limits.fairness import Fair
-from celery_antflow.limits.merging import Debounce, KeySource, Unique
+from celery_antflow.limits.keys import KeySource
+from celery_antflow.limits.merging import Debounce, Unique
 from celery_antflow.limits.needs import OnConflict
 from celery_antflow.limits.shared import RateLimit, Semaphore
 from celery_antflow.tasks.arguments import Arguments
@@ -75,6 +77,8 @@ def limited_task(
     unique: bool | KeySource | Unique | None = None,
     debounce: Debounce | None = None,
     fair: Fair | None = None,
+    ordered: bool = False,
+    batch: Batch | None = None,
     send_to: SendTo | None = None,
     max_deliveries: int | None = ...,
     on_lease_lost: OnLeaseLost | None = None,
@@ -96,12 +100,15 @@ def limited_task(function: Any = None, /, *, app: Any = None, **options: Any) ->
     mutex: names with one holder at a time: text, templates such as "deploy-{env}", or functions.
     semaphore: `Semaphore`s to hold while the call runs.
     throttle: how often calls may start, over all workers: `RateLimit`s, or text such as "100/m".
-    on_conflict: what a call does when its mutex is taken: "wait", "skip" or "latest".
+    on_conflict: what a call does when its mutex is taken: "wait", "skip", "latest" or "replace".
     wait_timeout: seconds that a call may wait before it fails with `WaitTimeout`.
     unique: while a call with the same arguments, or this key, exists, a send returns its result.
     debounce: a `Debounce`, which makes one call of a burst of sends, with the last arguments.
     fair: a `Fair`, by which keys such as tenants take turns in every line.
-    send_to: "store" has the sender enter each call in the store, so the broker never has it.
+    ordered: the calls of the mutex run strictly in the order of sending, through retries too.
+    batch: a `Batch`, by which calls run together. The function gets each argument as a list.
+    send_to: "store" has the sender enter each call in the store, so the broker never has it. That
+        is the default with a mutex, and "broker" is the default for counts and rates alone.
     max_deliveries: how often a call may be cut short, as by a crash, before it fails with
         `TooManyDeliveries`. None is no end. The default is `antflow_max_deliveries`.
     on_lease_lost: whether a running call must "stop" or may "continue" when its worker cannot

@@ -2,9 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
+import json
+import pickle
 from collections.abc import Callable, Mapping
+from datetime import date, time
+from decimal import Decimal
 from typing import Any
+from uuid import UUID
 
 from celery_antflow.errors import ConfigurationError
 from celery_antflow.limits.keys import key_text
@@ -19,24 +25,17 @@ class MergeKey:
     def __init__(self, rule: MergeRule, arguments: Arguments) -> None:
         self.rule = rule
         self._option = "unique" if isinstance(rule, Unique) else "debounce"
-        self._key: Callable[[Values], str | None]
-        if rule.key is not None:
+        self._key: Callable[[Values], str]
+        if rule.key is None:
+            self._key = _AllArguments(arguments.defaults).digest
+        else:
             what = f"The {self._option} key of {arguments.function_name}"
             self._key = arguments.key(rule.key, what)
-        elif isinstance(rule, Unique):
-            self._key = lambda values: _digest(arguments.without_defaults(values))
-        else:
-            self._key = lambda _: None
 
     @classmethod
     def from_options(cls, options: Mapping[str, Any], arguments: Arguments) -> MergeKey | None:
         unique, debounce = options.get("unique"), options.get("debounce")
         owner = arguments.function_name
-        if unique and debounce:
-            raise ConfigurationError(
-                f"{owner} has both unique= and debounce=. Keep one: a debounce already makes one "
-                "call of all the sends that come before it starts."
-            )
         if debounce is not None and not isinstance(debounce, Debounce):
             raise ConfigurationError(
                 f"debounce of {owner} must be a Debounce, such as Debounce(5, key='{{doc_id}}'), "
@@ -57,20 +56,47 @@ class MergeKey:
         return Need("semaphore", name, key=self._key(values), is_merge_key=True)
 
 
-def _digest(values: Values) -> str:
-    """Arguments can be long or secret, and a key shows in listings, so only their hash is kept."""
-    return hashlib.blake2b(ascii(_comparable(values)).encode(), digest_size=16).hexdigest()
+class _AllArguments:
+    """The key that is the same exactly when two calls would get the same arguments."""
+
+    def __init__(self, defaults: Values) -> None:
+        self._defaults = defaults
+
+    def digest(self, values: Values) -> str:
+        """Arguments can be long or secret, and a key shows in listings, so only a hash is kept."""
+        given = {name: value for name, value in values.items() if not self._is_default(name, value)}
+        return hashlib.blake2b(_text(given).encode(), digest_size=16).hexdigest()
+
+    def _is_default(self, name: str, value: object) -> bool:
+        if name not in self._defaults:
+            return False
+        default = self._defaults[name]
+        # Any two `object()`s have the same text, and such a default is known by its identity.
+        return value is default or (type(default) is not object and _text(value) == _text(default))
+
+
+def _text(value: object) -> str:
+    return ascii(_comparable(value))
 
 
 def _comparable(value: object) -> object:
     """Return a form that is equal before and after a trip through a message.
 
-    Unlike `key_text`, it tells `None` from "None", since calls that are confused would be lost.
+    Calls that are confused would be lost, so whatever JSON lacks becomes a tuple with its type.
     """
-    if value is None or type(value) in (bool, int, float):
+    if value is None or type(value) in (str, bool, int, float):
         return value
     if isinstance(value, Mapping):
-        return dict(sorted(((key_text(k), _comparable(v)) for k, v in value.items()), key=ascii))
+        items = ((k if type(k) is str else (_text(k),), _comparable(v)) for k, v in value.items())
+        return dict(sorted(items, key=ascii))
     if isinstance(value, (list, tuple)):
         return [_comparable(item) for item in value]
-    return key_text(value)
+    if isinstance(value, (str, int, float)):  # such as an `IntEnum`, which JSON makes plain
+        return json.loads(json.dumps(value))
+    if isinstance(value, (set, frozenset)):
+        return "set", sorted(map(_text, value))
+    if not isinstance(value, (date, time, Decimal, UUID)):
+        # Its text may leave out some of its state, as a model's does.
+        with contextlib.suppress(Exception):  # A direct call can pass anything.
+            return "pickle", pickle.dumps(value, protocol=4)
+    return type(value).__name__, key_text(value)

@@ -23,7 +23,7 @@ _LIMIT_OPTIONS = (
     *CALL_OPTIONS,
 )
 #: Each of these implies `send_to="store"`.
-STORE_OPTIONS = ("unique", "debounce", "fair")
+STORE_OPTIONS = ("unique", "debounce", "fair", "ordered", "batch")
 OPTIONS = (*_LIMIT_OPTIONS, "send_to", *STORE_OPTIONS)
 #: These stay attributes of the task, as Celery's `max_retries` is.
 ATTRIBUTES = ("max_deliveries", "on_lease_lost", "keep_failed")
@@ -55,7 +55,12 @@ def check_spelling(options: Mapping[str, Any], owner: str) -> None:
     for name in options.keys() - _SPELLINGS:
         if hasattr(options.get("base"), name) or hasattr(Task, name):
             continue
-        starts_with = [option for option in _SPELLINGS if name.startswith(option)]
+        # `batch_size` and `ordered_by` are ordinary names for options of one's own.
+        starts_with = [
+            option
+            for option in _SPELLINGS
+            if name.startswith(option) and option not in ("batch", "ordered")
+        ]
         likely = difflib.get_close_matches(name, _SPELLINGS, n=1, cutoff=0.75) or starts_with
         if not likely:
             continue
