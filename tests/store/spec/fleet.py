@@ -1,0 +1,229 @@
+"""The rig's processes, which here tell the oracle all that they say and hear, and keep a trace."""
+
+import itertools
+import json
+
+from celery_antflow.store.records import tag
+from tests.store import rig as rigs
+from tests.store.rig import BEAT, HOUR, LEASE, message_of
+from tests.store.spec.oracle import Oracle, WorkerView, require
+
+#: For how long the store must know a copy of a message, and keep a call that has failed.
+MEMORY = 200 * HOUR
+
+
+def _given(**fields):
+    return {name: value for name, value in fields.items() if value}
+
+
+def need_record(need, **more):
+    family = need.member and need.family
+    flags = {name: getattr(need, name) for name in ("burst", "key", "ordered", "place")}
+    optional = _given(family=family, per=need.per and need.per / 1000, **flags)
+    return {"id": need.id, "size": need.size, "cost": need.cost, **optional, **more}
+
+
+def call_record(call):
+    needs = [need_record(need) for need in call.needs if not need.per_worker]
+    place = next((need.id for need in call.needs if need.place), None)
+    if call.upstream:
+        needs.insert(0, need_record(call.upstream, carry=True, until_held=place))
+    stage = 2 if call.upstream else 1
+    stamp = {"sent": f"{call.sent_at * 1000 + call.number % 1000:016}", "sender": "s"}
+    return {
+        "id": call.id,
+        "task_id": call.task_id,
+        "name": call.task,
+        "route": call.queue,
+        "tags": [tag("task", call.task_id)],
+        "priority": call.priority,
+        "needs": needs,
+        **(stamp if call.conflict in ("latest", "replace") else {}),
+        **_given(
+            per_worker=[need_record(need) for need in call.needs if need.per_worker],
+            delay=call.delay,
+            timeout=call.timeout,
+            timeout_fate=call.timeout_fate,
+            acks_late=call.acks_late,
+            conflict=call.conflict,
+            retry=call.retry,
+            fair=call.fair and {"key": call.fair[0], "weight": call.fair[1]},
+            merge=call.merge and _merge_record(call, stamp),
+            item=place and {"step": stage, "stage": stage, "place": place},
+        ),
+    }
+
+
+def _merge_record(call, stamp):
+    return {
+        "tag": tag("merge", call.needs[0].id),
+        "rule": call.merge,
+        **(stamp if call.merge == "debounce" else {}),
+        **_given(retry=call.retry, awaited=call.awaited, parent=call.parent, period=call.period),
+        **_given(wait=call.debounce, max_wait=call.max_wait),
+    }
+
+
+class Fleet:
+    def __init__(self, rig):
+        self.rig, self.oracle = rig, Oracle(lambda: rig.now)
+        self.trace = []
+        #: Told of each call that starts or is dropped, before the oracle is.
+        self.observer = lambda call_id: None
+        self._began, self._serial = rig.now, itertools.count()
+        rig.observer = self._heard
+
+    @property
+    def workers(self):
+        return [process for process in self.rig.processes if isinstance(process, Worker)]
+
+    @property
+    def holders(self):
+        return [process for process in self.rig.processes if isinstance(process, Holder)]
+
+    def log(self, text):
+        hours, rest = divmod(self.rig.now - self._began, HOUR)
+        self.trace.append(f"{hours:4}h{rest / 1000:08.3f}  {text}")
+
+    def add_worker(self, slots, queues):
+        name = f"w{next(self._serial)}"
+        self.log(f"{name} comes with {slots} slots for {' '.join(queues[:4])}")
+        return Worker(self, name, slots, queues)
+
+    def add_holder(self):
+        return Holder(self, f"p{next(self._serial)}")
+
+    def send(self, call, times=1):
+        """Send a call straight to the store. With `times` above 1, replies are lost."""
+        self.log(f"send {call}")
+        self.oracle.sent(call)
+        arguments = {"call": {**call_record(call), "copy_window": MEMORY}}
+        for _ in range(times):
+            reply = self.rig.store.call("send", arguments, message_of(call.id))
+        if reply:
+            self.log(f"  it joins {reply['task_id']}")
+            self.oracle.joined(call, reply["task_id"])
+        elif call.merge:
+            self.oracle.stood_alone(call, any(worker.seats for worker in self.workers))
+        self.read_inboxes()
+
+    def operate(self, script, **arguments):
+        self.log(f"{script} {arguments}")
+        self.rig.store.call(script, arguments)
+        self.read_inboxes()
+
+    def end(self, process, *, is_closed):
+        self.log(f"{process.name} {'closes its lease' if is_closed else 'dies'}")
+        view = process.view() if isinstance(process, Worker) else None
+        lapse = {}
+        if not is_closed:
+            lapse["lapses_at"] = process.next_beat - BEAT + LEASE
+            # A hold of the dead process may yet be charged to a rate, which takes an hour to fade.
+            lapse["reaped_by"] = self.rig.now + LEASE + BEAT + 2 * HOUR
+        self.oracle.process_ended(process.name, process.waiting, view, **lapse)
+        process.close() if is_closed else process.die()
+        self.read_inboxes()
+
+    def read_inboxes(self):
+        """A hold starts in the store, so the oracle must hear of it before the next step."""
+        for holder in self.holders:
+            if holder.waiting:
+                holder.read_inbox()
+
+    def complaints(self):
+        return self.oracle.complaints([worker.view() for worker in self.workers])
+
+    def _heard(self, process, grant):
+        self.observer(grant["id"])
+        if "fate" in grant:
+            self.log(f"  {process.name} reports {grant['id']} as {grant['fate']}")
+            self.oracle.dropped(grant)
+        else:
+            self._log_start(process, grant["id"])
+            self.oracle.started(process.name, grant, getattr(process, "view_before", None))
+
+    def _log_start(self, process, call_id):
+        self.log(f"  {process.name} starts {call_id}")
+        if self.trace[-2].startswith(self.trace[-1].removesuffix(call_id)):
+            self.trace[-2:] = [f"{self.trace[-2]} {call_id}"]
+
+
+class Holder(rigs.Process):
+    def __init__(self, fleet, name):
+        self.fleet = fleet
+        super().__init__(fleet.rig, name)
+
+    def ask(self, call, *, once):
+        self.fleet.log(f"{self.name} {'tries' if once else 'asks'} for {call}")
+        self.fleet.oracle.sent(call)
+        record = {"id": call.id, "hold": next(self._holds), **_given(urgent=call.urgent)}
+        record["needs"] = [need_record(need) for need in call.needs]
+        reply = self._call("hold", call=record, once=once)
+        if "grant" in reply:
+            self._take(reply["grant"])
+        elif once:
+            self.fleet.oracle.left(call.id)
+        else:
+            self.waiting.add(call.id)
+        self.fleet.read_inboxes()
+
+    def release(self, hold_id):
+        self.fleet.log(f"{self.name} releases {hold_id}")
+        self.fleet.oracle.left(hold_id)
+        self.finish(hold_id)
+        self.fleet.read_inboxes()
+
+
+class Worker(rigs.Worker):
+    def __init__(self, fleet, name, slots, queues):
+        self.fleet = fleet
+        super().__init__(fleet.rig, name, slots, queues)
+
+    def view(self):
+        return WorkerView(self.name, self.name, tuple(self.routes), self.free_slots, self.seats)
+
+    def receive(self, *calls, sends=1):
+        """Enter calls that have come through the broker."""
+        more = f", and so on up to {calls[-1]}" if calls[1:] else ""
+        self.fleet.log(f"{self.name} enters {calls[0]}{more}")
+        for call in calls:
+            self.fleet.oracle.sent(call)
+        records = [{**call_record(call), "copy_window": MEMORY} for call in calls]
+        reply = self.enter(*records, sends=sends)
+        require(all(reply["entered"]), "call refused", f"{self.name} could not enter a new call")
+
+    def receive_copy(self, call):
+        self.fleet.log(f"{self.name} enters a copy of {call.id}")
+        reply = self.enter({**call_record(call), "copy_window": MEMORY})
+        require(reply["entered"] == [False], "runs twice", f"a copy of {call.id} was taken as new")
+
+    def leave(self, *call_ids, how="done", has_failed=False, sends=1, **fields):
+        outcome = "failed" if has_failed else how
+        self.fleet.log(f"{self.name} leaves {' '.join(call_ids)}: {outcome} {fields or ''}")
+        for call_id in call_ids:
+            self.fleet.oracle.left(call_id, how, fields.get("delay"), has_failed)
+        if has_failed:
+            fields |= {"error": json.dumps({"type": "Error", "message": ""}), "keep_for": MEMORY}
+        self.finish(*call_ids, how=how, sends=sends, **fields)
+
+    def pass_on(self, call_id, successor):
+        """End a pipeline's step, whose item goes on to the next stage."""
+        report = {"call": call_record(successor)}
+        arguments = {"id": call_id, "token": self.running[call_id]["token"], "report": report}
+        self.rig.store.run("report_step", arguments, message_of(successor.id), b"")
+        self.fleet.log(f"{self.name} leaves {call_id}: done, and followed by {successor}")
+        self.fleet.oracle.left(call_id)
+        self.fleet.oracle.sent(successor)
+        self.finish(call_id)
+
+    def exchange(self, sends=1, routes=None, **fields):
+        self.routes = self.routes if routes is None else routes
+        self.view_before = self.view()
+        reply = super().exchange(sends, routes, **fields)
+        if self.seats != self.view_before.seats:
+            self.fleet.log(f"  {self.name} keeps {self.seats} seats")
+        for call_id in reply.get("stop") or ():
+            self.fleet.log(f"  {self.name} is told to stop {call_id}")
+            self.fleet.oracle.told_to_stop(call_id)
+        self.fleet.read_inboxes()
+        return reply

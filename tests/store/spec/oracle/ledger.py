@@ -1,0 +1,119 @@
+"""What the oracle knows: each call, each limit's use, and the workers."""
+
+import math
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+
+from tests.store.spec.terms import Call
+
+NEVER = math.inf
+
+
+class Violation(AssertionError):
+    def __init__(self, rule, evidence):
+        super().__init__(f"{rule}: {evidence}")
+        self.rule = rule
+
+
+def require(condition, rule, evidence):
+    if not condition:
+        raise Violation(rule, evidence)
+
+
+@dataclass(eq=False)
+class Account:
+    """One call, from its sending to its end."""
+
+    call: Call
+    priority: int
+    #: The moments, as `Ledger.moment` gives them, between which it joins its first line.
+    arrives_from: tuple = (0, 0)
+    arrives_by: tuple = (0, 0)
+    #: It must not start before this time.
+    due: float = 0
+    deadline: float = NEVER
+    #: The fates that it may have, and from when on it must have one of them.
+    fates: set = field(default_factory=set)
+    doomed_at: float = NEVER
+    #: The process that runs it.
+    runner: str | None = None
+    #: Limit id -> (cost, slot), for all that it has started with and not given back.
+    permits: dict = field(default_factory=dict)
+    #: Its process is dead, and the permits are its own only until this time.
+    lapses_at: float = NEVER
+    starts: int = 0
+    deliveries: int = 0
+    #: It was cut short, and goes back to the front.
+    is_back: bool = False
+    #: Something has happened that leaves its turn and its deadline open.
+    is_vague: bool = False
+    is_told_to_stop: bool = False
+    #: (token, rule, evidence) for each call that has started though this one was before it. That is
+    #: a fault only if this one starts later, since it may have been dropped without a word so far.
+    overtakers: list = field(default_factory=list)
+    #: Starts of other calls during its wait, by the share or the queue that they count for.
+    passed_by: Counter = field(default_factory=Counter)
+
+    @property
+    def id(self):
+        return self.call.id
+
+    @property
+    def lacking(self):
+        """The needs that it must still get from limits that all workers share."""
+        needs = self.call.needs
+        return [need for need in needs if not need.per_worker and need.id not in self.permits]
+
+
+class Ledger:
+    def __init__(self, clock):
+        self._clock, self._events = clock, 0
+        #: Calls and holds that have not ended.
+        self.open = {}
+        self.sent = []
+        self.paused, self.resized = set(), set()
+        #: Family -> an operator's size, and when that runs out.
+        self.sizes = {}
+        #: Until then a dead process may have permits, wake-ups, or the care of the timers.
+        self.calm_at = 0
+        self._charges = defaultdict(list)
+
+    @property
+    def now(self):
+        return self._clock()
+
+    def moment(self):
+        """Return a value that sorts after all earlier ones, even while the clock stands still."""
+        self._events += 1
+        return self.now, self._events
+
+    def waiting(self):
+        return [account for account in self.open.values() if not account.runner]
+
+    def holders(self, limit):
+        return [
+            account
+            for account in self.open.values()
+            if limit in account.permits and account.lapses_at > self.now
+        ]
+
+    def size(self, need):
+        size, until = self.sizes.get(need.family, (None, 0))
+        return size if self.now < until else need.burst or need.size
+
+    def use(self, need, node=None, *, lag=0):
+        """Return the units in use. For a rate, `lag` gives the store that long to notice room."""
+        if not need.per:
+            limit = need.id_on(node)
+            return sum(account.permits[limit][0] for account in self.holders(limit))
+        charges, now = self._charges[need.id], self.now - lag
+        if not need.burst:
+            return sum(cost for then, cost in charges if then > now - need.per)
+        level = before = 0
+        for then, cost in [*charges, (now, 0)]:
+            level = max(0, level - max(0, then - before) * need.size / need.per) + cost
+            before = then
+        return level
+
+    def charge(self, need):
+        self._charges[need.id].append((self.now, need.cost))

@@ -1,0 +1,24 @@
+"""No limit is exceeded, and nothing starts under a pause."""
+
+from tests.store.spec.oracle.ledger import require
+
+ROUNDING = 1e-3
+
+
+def take_permits(ledger, account, node, grant):
+    for need in account.call.needs:
+        limit = need.id_on(node)
+        require(need.family not in ledger.paused, "pause", f"{account.id} started under {limit}")
+        slot = None if need.per else grant["slots"][limit]
+        if limit in account.permits:
+            require(account.permits[limit][1] == slot, "slot", f"{account.id} changed its slot")
+            continue
+        use, size = ledger.use(need, node) + need.cost, ledger.size(need)
+        rule = "rate" if need.per else "limit"
+        require(use <= size + ROUNDING, rule, f"{account.id} took {limit} to {use:g} of {size}")
+        if need.per:
+            ledger.charge(need)
+            continue
+        taken = [holder.permits[limit][1] for holder in ledger.holders(limit)]
+        require(slot not in taken, "slot", f"{account.id} got slot {slot} of {limit}, in use")
+        account.permits[limit] = need.cost, slot

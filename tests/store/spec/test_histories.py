@@ -1,0 +1,39 @@
+"""The store keeps its promises in seeded histories. ANTFLOW_TEST_SEEDS=1000 plays more of them."""
+
+import functools
+import itertools
+import os
+
+import pytest
+
+from tests.harness import RedisServer
+from tests.store.spec.playing import play
+from tests.store.spec.worlds import FEATURES, draw_world
+
+QUICK = 32
+SEEDS = int(os.environ.get("ANTFLOW_TEST_SEEDS", QUICK))
+
+
+@pytest.fixture(scope="module")
+def outcome_of():
+    with RedisServer() as server:
+        yield functools.cache(lambda seed: play(server.url, draw_world(seed)))
+
+
+@pytest.mark.parametrize("seed", range(SEEDS))
+def test_the_store_keeps_its_promises(outcome_of, seed):
+    if report := outcome_of(seed).report:
+        pytest.fail(report, pytrace=False)
+
+
+def test_every_pair_of_features_meets_in_the_quick_histories(outcome_of):
+    met = set().union(*(outcome_of(seed).pairs_met for seed in range(QUICK)))
+    pairs = itertools.combinations(FEATURES, 2)
+    assert [pair for pair in pairs if frozenset(pair) not in met] == []
+
+
+def test_the_memory_store_keeps_the_same_promises():
+    world = draw_world(1)
+    del world.steps[40:]
+    if report := play("memory://specification", world).report:
+        pytest.fail(report, pytrace=False)
