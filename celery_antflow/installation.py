@@ -12,6 +12,7 @@ from celery_antflow.compat.check import IN_EVERY_PROCESS, check
 from celery_antflow.compat.tracebacks import skip_tracebacks_of
 from celery_antflow.pipeline.setup import install_pipeline_support
 from celery_antflow.store.leases import process_lease
+from celery_antflow.tasks.coroutines import await_signal_receivers
 from celery_antflow.tasks.setup import install_task_support
 from celery_antflow.tasks.snooze import Snooze
 from celery_antflow.tracing import install_tracing
@@ -34,6 +35,7 @@ def install(app: Any) -> None:
     mark_installed(app)
     _serve_other_threads(app)
     install_task_support(app)
+    await_signal_receivers()
     install_pipeline_support()
     install_tracing()
     _prepare_pool_processes(app)

@@ -11,6 +11,7 @@ from typing import Any, Protocol, TypeVar
 
 from greenlet import getcurrent
 
+from celery_antflow.aio import progress, tracking
 from celery_antflow.aio.coroutine_run import CoroutineRun
 from celery_antflow.errors import ConfigurationError
 
@@ -42,6 +43,7 @@ class LoopThread(threading.Thread):
     def __init__(self, name: str = "antflow-event-loop") -> None:
         super().__init__(name=name, daemon=True)
         self.loop = asyncio.new_event_loop()
+        tracking.track(self.loop)
         self._is_stopped = False
 
     def run(self) -> None:
@@ -73,6 +75,7 @@ class _SharedLoop:
     def get(self) -> LoopThread:
         with self._lock:
             if self.thread is None:
+                progress.allow_updates_from_coroutines()
                 self.thread = LoopThread()
                 self.thread.start()
             return self.thread

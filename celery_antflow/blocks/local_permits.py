@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import asyncio
 import logging
 from dataclasses import replace
 from typing import Any
 
 from celery_antflow import running
-from celery_antflow.aio import event_loop
+from celery_antflow.aio import awaiting, event_loop
 from celery_antflow.apps import current_worker, store_for
 from celery_antflow.errors import LeaseLost
 from celery_antflow.limits.needs import Plan
@@ -40,6 +41,7 @@ class LocalPermits:
         self.permit: Permit | None = None
         self.holding: running.Holding | None = None
         self._taken: Permit | None = None
+        self._awaited_before: set[awaiting.Work] = set()
         if reentrant and (held := running.permits_held()):
             missing = []
             for need in plan.needs:
@@ -81,6 +83,8 @@ class LocalPermits:
         if self._plan.needs:
             self._store = store_for(self._app)
             self._keep(await self._acquire_async())
+            if work := awaiting.current_work():
+                self._awaited_before = work.awaited.copy()
 
     def give_back(self, *, is_failing: bool) -> None:
         try:
@@ -99,8 +103,25 @@ class LocalPermits:
 
     async def give_back_async(self, *, is_failing: bool) -> None:
         taken = self._forget()
-        was_kept = taken is None or await permits.release_async(self._store, taken)
+        if taken is None:
+            was_kept = True
+        elif self._release_later(taken, is_failing):
+            was_kept = not taken.lost
+        else:
+            was_kept = await permits.release_async(self._store, taken)
         self._raise_if_lost(was_kept, is_failing)
+
+    def _release_later(self, taken: Permit, is_failing: bool) -> bool:
+        """If the block has given up on work that still runs, keep the permit until that stops."""
+        work = awaiting.current_work()
+        if work is None:
+            return False
+        left = [
+            each for each in work.awaited - self._awaited_before if is_failing or each.is_cancelled
+        ]
+        if left:
+            work.after(left, lambda: asyncio.create_task(permits.release_async(self._store, taken)))
+        return bool(left)
 
     async def _acquire_async(self) -> Permit:
         return await permits.acquire_async(self._store, self._plan, **self._request)

@@ -8,7 +8,10 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import celery
+from celery import Task
 from celery.worker import state
+
+from celery_antflow.compat.wrapping import Decorator
 
 Function = Callable[..., Any]
 
@@ -39,6 +42,17 @@ def replace_function(task: Any, replace: Callable[[Function], Function]) -> Func
 
 def _is_celerys(function: Function) -> bool:
     return bool(function.__globals__["__name__"] == "celery.app.base")
+
+
+def wrap_update_state(decorator: Decorator) -> None:
+    """`Task.update_state` stores a state of the task's own choosing, such as its progress."""
+    Task.update_state = decorator(Task.update_state)
+
+
+def wrap_receivers(signal: Any, decorator: Decorator) -> None:
+    """Decorate each receiver of a signal as it is called, whenever it was connected."""
+    receivers_for = signal._live_receivers
+    signal._live_receivers = lambda sender: [decorator(each) for each in receivers_for(sender)]
 
 
 def request_of(accept_callback: Any) -> Any:

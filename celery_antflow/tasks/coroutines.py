@@ -8,11 +8,24 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+from celery import signals
+
 from celery_antflow.aio import event_loop
-from celery_antflow.compat.coroutines import replace_function
+from celery_antflow.compat.coroutines import replace_function, wrap_receivers
 from celery_antflow.tasks.guard import guard, has_own_call
 
 Function = Callable[..., Any]
+
+_HANDLERS = ("before_start", "on_success", "on_failure", "on_retry", "after_return")
+_SIGNALS_OF_A_CALL = (
+    signals.task_prerun,
+    signals.task_postrun,
+    signals.task_success,
+    signals.task_failure,
+    signals.task_retry,
+    signals.task_revoked,
+    signals.task_internal_error,
+)
 
 
 def is_async(task: Any) -> bool:
@@ -33,6 +46,7 @@ def adopt_async_task(task: Any, *, despite_own_call: bool = False) -> None:
     Without the asyncio pool, people run such tasks from a base class's `__call__`, which expects
     `run` to return a coroutine. Such a class is left as it is, unless `despite_own_call`.
     """
+    await_handlers(task)
     is_done = hasattr(task.run, "antflow_is_plain") or hasattr(task, "antflow_is_adopted")
     if is_done or not is_async(task) or (has_own_call(type(task)) and not despite_own_call):
         return
@@ -42,6 +56,25 @@ def adopt_async_task(task: Any, *, despite_own_call: bool = False) -> None:
         # The guard's `__call__` keeps `await task(...)` working.
         task.antflow_coroutine = function
         guard(type(task))
+
+
+def await_handlers(task: Any) -> None:
+    """Have Celery run the task's `async def on_failure` and its like. Idempotent."""
+    for name in _HANDLERS:
+        # On the instance, so that `await super().on_failure(...)` still finds a coroutine.
+        if name not in vars(task) and _has_coroutine_inside(handler := getattr(task, name)):
+            setattr(task, name, as_plain_function(handler))
+
+
+@functools.cache
+def await_signal_receivers() -> None:
+    """Have Celery run the `async def` receivers of the signals that it sends about a call."""
+    for signal in _SIGNALS_OF_A_CALL:
+        wrap_receivers(signal, _as_plain_receiver)
+
+
+def _as_plain_receiver(receiver: Function) -> Function:
+    return as_plain_function(receiver) if inspect.iscoroutinefunction(receiver) else receiver
 
 
 def _has_coroutine_inside(function: Function) -> bool:

@@ -2,7 +2,7 @@
 
 import asyncio
 
-from celery import current_task
+from celery import Task, current_task, signals
 from celery.exceptions import SoftTimeLimitExceeded
 
 from celery_antflow import Snooze, concurrency_limit, current_permit, limited_task, mutex
@@ -88,3 +88,59 @@ async def poll():
                 with span("request"):
                     await latch("answer").wait_async()
                     await asyncio.sleep(0.002)
+
+
+@limited_task(app=app, mutex="thread")
+async def in_thread():
+    def work():
+        with span("thread"):
+            latch().wait()
+
+    try:
+        await asyncio.to_thread(work)
+    finally:
+        mark("left")
+
+
+async def note(name):
+    await asyncio.sleep(0)
+    mark(name)
+
+
+class Base(Task):
+    async def on_failure(self, *_):
+        await note("on_failure of the base")
+
+
+class Handled(Base):
+    async def before_start(self, *_):
+        await note("before_start")
+
+    async def on_success(self, *_):
+        await note("on_success")
+
+    async def on_retry(self, *_):
+        await note("on_retry")
+
+    async def on_failure(self, *args):
+        await super().on_failure(*args)
+        await note("on_failure")
+
+    async def after_return(self, *_):
+        await note("after_return")
+
+
+@limited_task(app=app, base=Handled, autoretry_for=[KeyError], max_retries=1, default_retry_delay=0)
+async def handled():
+    raise KeyError
+
+
+@app.task(base=Handled)
+def handled_function():
+    pass
+
+
+@signals.task_postrun.connect
+async def after_run(task, **_):
+    if isinstance(task, Handled):
+        await note("task_postrun")

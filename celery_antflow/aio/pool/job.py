@@ -19,7 +19,6 @@ from greenlet import getcurrent
 
 from celery_antflow.aio import event_loop
 from celery_antflow.aio.coroutine_run import CoroutineRun
-from celery_antflow.aio.pool import watchdog
 from celery_antflow.aio.pool.threads import suspend_until
 from celery_antflow.compat.coroutines import HARD_LIMIT_NEEDS_ON_FAILURE, request_of
 
@@ -69,10 +68,9 @@ class Job:
         self._coroutine: CoroutineRun[Any] | None = None
         self._stop_reason: BaseException | None = None
         self._undelivered_soft_limit: BaseException | None = None
-        self._unreported_hard_limit: float | None = None
         # Reentrant, since a shutdown's signal handler can interrupt `stop` and call it again.
         self._lock = threading.RLock()
-        self._reporting = threading.Lock()
+        self._hard_limit_reported: Future[None] = Future()
 
     def run(self, on_start: Callable[[], object]) -> None:
         """Take the call through Celery's tracer, in the thread or greenlet that it was given."""
@@ -82,8 +80,7 @@ class Job:
             self._state = _State.STARTING
         event_loop.pool_jobs[getcurrent()] = self
         try:
-            with watchdog.naming(self._task.name, self._request.id):
-                report = self._attempt(on_start)
+            report = self._attempt(on_start)
             report()
         finally:
             del event_loop.pool_jobs[getcurrent()]
@@ -134,24 +131,18 @@ class Job:
                 self._undelivered_soft_limit = SoftTimeLimitExceeded(seconds)
             return True
 
-    def stop_at_hard_limit(self, seconds: float) -> bool:
-        with self._lock:
-            if self._can_be_stopped:
-                self._unreported_hard_limit = seconds
-            return self.stop(TimeLimitExceeded(seconds))
-
     def report_soft_limit(self, seconds: float) -> None:
         if not self.f.done():
             self._callbacks.timed_out(True, seconds)
 
-    def report_hard_limit(self) -> None:
-        """Fail the call in Celery, once. The job does not end while this is under way."""
-        with self._reporting:
-            seconds, self._unreported_hard_limit = self._unreported_hard_limit, None
-            if seconds is not None:
-                self._callbacks.timed_out(False, seconds)
-                if HARD_LIMIT_NEEDS_ON_FAILURE:
-                    self._callbacks.failed(_info_of(TimeLimitExceeded(seconds)))
+    def report_hard_limit(self, seconds: float) -> None:
+        """Fail the call in Celery, even if its code still runs. The job does not end before."""
+        try:
+            self._callbacks.timed_out(False, seconds)
+            if HARD_LIMIT_NEEDS_ON_FAILURE:
+                self._callbacks.failed(_info_of(TimeLimitExceeded(seconds)))
+        finally:
+            self._hard_limit_reported.set_result(None)
 
     def wait_for(self, run: CoroutineRun[_R]) -> _R:
         """Start one of the call's coroutines, and return its value."""
@@ -162,8 +153,7 @@ class Job:
             if self._undelivered_soft_limit and self._can_be_stopped:
                 run.raise_soft_limit(self._undelivered_soft_limit)
                 self._undelivered_soft_limit = None
-        if self.shares_thread:
-            suspend_until(run.outcome)
+        self._wait_until(run.outcome)
         has_failed = run.outcome.exception() is not None
         self._coroutine = None
         if has_failed:
@@ -187,6 +177,11 @@ class Job:
     @property
     def _can_be_stopped(self) -> bool:
         return self._stop_reason is None and self._state is not _State.FINISHING
+
+    def _wait_until(self, future: Future[Any]) -> None:
+        if self.shares_thread:
+            suspend_until(future)
+        future.exception()
 
     def _raise_if_stopped(self) -> None:
         # Once the function has ended, Celery's signal handlers must be able to run to their end.
@@ -220,7 +215,7 @@ class Job:
     def _report_stop(self) -> None:
         assert self._stop_reason is not None
         if isinstance(self._stop_reason, TimeLimitExceeded):
-            self.report_hard_limit()
+            self._wait_until(self._hard_limit_reported)
         else:
             self._callbacks.failed(_info_of(self._stop_reason))
 

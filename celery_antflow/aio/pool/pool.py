@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import functools
+import logging
 import socket
 import threading
 import time
@@ -14,11 +15,10 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from celery.concurrency.base import BasePool
-from celery.exceptions import Reject
+from celery.exceptions import Reject, TimeLimitExceeded
 
 from celery_antflow.aio import event_loop
 from celery_antflow.aio.coroutine_run import SECONDS_TO_CLEAN_UP
-from celery_antflow.aio.pool import django_connections
 from celery_antflow.aio.pool.job import Callbacks, Job, watch_function
 from celery_antflow.aio.pool.threads import Threads, TracerThreads
 from celery_antflow.aio.pool.watchdog import Watchdog
@@ -27,12 +27,18 @@ from celery_antflow.compat.coroutines import let_threads_change_request_sets
 from celery_antflow.compat.shutdown import is_cold_shutdown
 from celery_antflow.errors import ConfigurationError
 from celery_antflow.limits import checks
-from celery_antflow.tasks.coroutines import adopt_async_task, is_async
+from celery_antflow.tasks.coroutines import adopt_async_task, await_signal_receivers, is_async
+
+logger = logging.getLogger("celery_antflow")
 
 _DEFAULT_FUNCTION_THREADS = 32
 # They spend their time waiting for the result backend and the broker.
 _TRACER_THREADS = 8
 _SECONDS_BETWEEN_LOOKS_AT_SHUTDOWN = 0.02
+_SETTINGS_OF_CHILDREN = {
+    "maxtasksperchild": "worker_max_tasks_per_child",
+    "max_memory_per_child": "worker_max_memory_per_child",
+}
 
 
 class AsyncioPool(BasePool):
@@ -65,15 +71,16 @@ class AsyncioPool(BasePool):
         self._hub_writer.setblocking(False)
 
     def on_start(self) -> None:
+        self._warn_of_ignored_settings()
         let_threads_change_request_sets()
+        await_signal_receivers()
         for name, task in self.app.tasks.items():
             adopt_async_task(task, despite_own_call=True)
             watch_function(task)
             if is_async(task):
                 self._async_tasks.add(name)
         thread = event_loop.shared_thread()
-        self._loop = thread.loop
-        self._loop.set_default_executor(ThreadPoolExecutor(self._functions.size, "asyncio"))
+        thread.loop.set_default_executor(ThreadPoolExecutor(self._functions.size, "asyncio"))
         self._timers.start()
         Watchdog(thread, self._timers.loop).start()
 
@@ -162,6 +169,13 @@ class AsyncioPool(BasePool):
             "max-threads": self._functions.size,
         }
 
+    def _warn_of_ignored_settings(self) -> None:
+        for option, setting in _SETTINGS_OF_CHILDREN.items():
+            if self.options.get(option):
+                logger.warning(
+                    "%s has no effect: AsyncioPool has no child processes to replace.", setting
+                )
+
     def _fill_slots(self) -> None:
         # The gate never gives the pool more than its size, but a worker without `install` does.
         with self._lock:
@@ -182,8 +196,6 @@ class AsyncioPool(BasePool):
             self._in_slots.discard(job)
         self._fill_slots()
         self._wake_hub()
-        if job.shares_thread:
-            django_connections.tidy_up(self._loop, lambda: not self._in_slots)
 
     def _wake_hub(self) -> None:
         """Celery leaves acks and events for its main thread, which may be asleep for seconds."""
@@ -208,8 +220,8 @@ class AsyncioPool(BasePool):
             self._tracers.submit(functools.partial(job.report_soft_limit, seconds))
 
     def _on_hard_limit(self, job: Job, seconds: float) -> None:
-        if job.stop_at_hard_limit(seconds):
-            self._tracers.submit(job.report_hard_limit)
+        if job.stop(TimeLimitExceeded(seconds)):
+            self._tracers.submit(functools.partial(job.report_hard_limit, seconds))
 
     def _wait_for_cancelled_coroutines(self) -> None:
         """Wait for as long as they keep ending. Only a blocked loop keeps them from that."""

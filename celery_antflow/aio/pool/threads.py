@@ -12,6 +12,8 @@ from typing import Any
 
 from greenlet import getcurrent, greenlet
 
+from celery_antflow.aio import django_connections
+
 logger = logging.getLogger("celery_antflow")
 
 Work = Callable[[], object]
@@ -45,7 +47,7 @@ class Threads:
     def _serve(self) -> None:
         while work := self._queue.get():
             try:
-                work()
+                django_connections.closing_after(work)
             except BaseException:
                 logger.exception("The asyncio pool met an error, and goes on.")
             del work  # Otherwise an idle thread would keep the last call's arguments in memory.

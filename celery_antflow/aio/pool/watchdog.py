@@ -3,17 +3,14 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import logging
 import math
 import sys
 import time
 import traceback
-import weakref
-from collections.abc import Iterator
-from contextvars import ContextVar
 from typing import Any
 
+from celery_antflow.aio import tracking
 from celery_antflow.aio.event_loop import LoopThread
 
 logger = logging.getLogger("celery_antflow")
@@ -23,19 +20,6 @@ _LOOKS_BEFORE_WARNING = 4
 _SECONDS_BETWEEN_WARNINGS = 60
 _FRAMES_SHOWN = 5
 
-# The name and the id of the Celery task that this code runs for.
-_call: ContextVar[tuple[str, str]] = ContextVar("antflow_call", default=("A callback", "no task"))
-
-
-@contextlib.contextmanager
-def naming(task_name: str, task_id: str) -> Iterator[None]:
-    """Put the asyncio tasks that start from here, and their children, down to this call."""
-    token = _call.set((task_name, task_id))
-    try:
-        yield
-    finally:
-        _call.reset(token)
-
 
 class Watchdog:
     """Looks at the watched loop from another loop, which runs in a thread of its own."""
@@ -43,21 +27,13 @@ class Watchdog:
     def __init__(self, watched: LoopThread, own_loop: asyncio.AbstractEventLoop) -> None:
         self._watched = watched
         self._own_loop = own_loop
-        self._calls: weakref.WeakKeyDictionary[Any, tuple[str, str]] = weakref.WeakKeyDictionary()
         self._has_answered = True
         self._suspect: asyncio.Task[Any] | None = None
         self._looks_at_suspect = 0
         self._warned_at: dict[str, float] = {}
 
     def start(self) -> None:
-        self._watched.loop.set_task_factory(self._create_task)
         self._own_loop.call_soon_threadsafe(self._look)
-
-    def _create_task(self, loop: Any, coroutine: Any, **options: Any) -> asyncio.Task[Any]:
-        # Before Python 3.12 there is no way to read the context of another thread's task.
-        task = asyncio.Task(coroutine, loop=loop, **options)
-        self._calls[task] = _call.get()
-        return task
 
     def _look(self) -> None:
         self._own_loop.call_later(_SECONDS_BETWEEN_LOOKS, self._look)
@@ -67,7 +43,8 @@ class Watchdog:
         self._suspect = running
         self._looks_at_suspect = self._looks_at_suspect + 1 if is_stuck else 0
         if self._looks_at_suspect == _LOOKS_BEFORE_WARNING:
-            self._warn(*self._calls.get(running, _call.get()))
+            call = running.antflow_work.call if isinstance(running, tracking.Task) else None
+            self._warn(call.label if call else "A background task")
         if self._has_answered:
             self._has_answered = False
             self._watched.loop.call_soon_threadsafe(self._answer)
@@ -75,16 +52,16 @@ class Watchdog:
     def _answer(self) -> None:
         self._has_answered = True
 
-    def _warn(self, task_name: str, task_id: str) -> None:
+    def _warn(self, label: str) -> None:
+        task_name = label.partition("[")[0]
         if time.monotonic() < self._warned_at.get(task_name, -math.inf) + _SECONDS_BETWEEN_WARNINGS:
             return
         self._warned_at[task_name] = time.monotonic()
         frame = sys._current_frames().get(self._watched.ident or 0)
         logger.warning(
-            "%s[%s] has blocked the event loop for %g s, and no other coroutine can run. Await "
+            "%s has blocked the event loop for %g s, and no other coroutine can run. Await "
             "an async client, or move the blocking call to asyncio.to_thread(). It is at:\n%s",
-            task_name,
-            task_id,
+            label,
             _SECONDS_BETWEEN_LOOKS * _LOOKS_BEFORE_WARNING,
             "".join(traceback.format_stack(frame, _FRAMES_SHOWN)).rstrip(),
         )

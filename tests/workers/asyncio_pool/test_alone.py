@@ -8,7 +8,7 @@ from tests.harness import Site, get_all, latch
 @pytest.fixture(scope="module")
 def site():
     with Site("asyncio_alone") as site:
-        site.start_worker(pool="asyncio", concurrency=5)
+        site.worker = site.start_worker("--max-tasks-per-child=3", pool="asyncio", concurrency=5)
         yield site
 
 
@@ -19,6 +19,11 @@ def test_concurrency_bounds_the_calls_and_no_store_is_used(site):
     assert get_all(results) == list(range(40))
     assert site.spans("wait").peak() == 5
     assert not site.redis.client.keys("antflow:*")
+
+
+def test_start_up_names_a_setting_that_has_no_effect(site):
+    assert "worker_max_tasks_per_child has no effect" in site.worker.log
+    assert "worker_max_memory_per_child" not in site.worker.log
 
 
 def test_the_async_orm_works(site):

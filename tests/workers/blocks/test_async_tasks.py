@@ -7,7 +7,8 @@ import threading
 import pytest
 from celery.exceptions import SoftTimeLimitExceeded
 
-from tests.harness import Site, get_all, latch
+from celery_antflow import status
+from tests.harness import Site, get_all, latch, stays, wait_until
 
 SHARED_PROCESS = ("threads", "asyncio")
 
@@ -79,3 +80,26 @@ def test_the_soft_time_limit_is_raised_in_the_coroutine_and_stops_what_it_awaits
         site.tasks.overrun.delay(catch=False).get(timeout=30)
     assert len(site.wait_for_spans(2, "inner", finished=True).by("pid")) == 1
     site.assert_no_leaks()
+
+
+@pytest.mark.parametrize("site", ["asyncio"], indirect=True)
+@pytest.mark.parametrize("limit", ["soft_time_limit", "time_limit"])
+def test_a_call_past_its_time_limit_keeps_its_mutex_while_its_thread_runs(site, limit):
+    first = site.tasks.in_thread.apply_async(**{limit: 0.5})
+    site.wait_for_spans(1, "left")
+    second = site.tasks.in_thread.delay()
+    wait_until(lambda: status(second.id))
+    stays(lambda: len(site.spans("thread")) == 1, 0.3)
+    latch().open()
+    get_all([first, second], propagate=False)
+    assert (first.state, second.state, site.spans("thread").peak()) == ("FAILURE", "SUCCESS", 1)
+
+
+def test_async_handlers_and_signal_receivers_are_awaited(site):
+    failing, plain = site.tasks.handled.delay(), site.tasks.handled_function.delay()
+    site.wait_for_spans(3, "task_postrun")
+    ending = ["after_return", "task_postrun"]
+    assert site.spans(task_id=plain.id).order() == ["before_start", "on_success", *ending]
+    attempts = ["before_start", "on_retry", "task_postrun", "before_start"]
+    failure = ["on_failure of the base", "on_failure"]
+    assert sorted(site.spans(task_id=failing.id).order()) == sorted(attempts + failure + ending)
