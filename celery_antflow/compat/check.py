@@ -31,7 +31,7 @@ IN_WORKERS = {
     "billiard.einfo:ExceptionWithTraceback": "exc",
     "billiard.pool:Pool": "_pool _process_by_pid maintain_pool",
     "billiard.pool:Worker": "inqW_fd outqR_fd",
-    "celery.app.trace": "ExceptionInfo build_tracer",
+    "celery.app.trace": "ExceptionInfo build_tracer fast_trace_task trace_task_ret",
     "celery.concurrency.asynpool": "_get_job_writer",
     "celery.concurrency.asynpool:AsynPool": (
         "_active_writers _active_writes _all_inqueues _busy_workers _event_process_exit "
@@ -47,8 +47,9 @@ IN_WORKERS = {
     "celery.worker.control:Panel": "data",
     "celery.worker.request": "create_request_cls",
     "celery.worker.request:Request": (
-        "_already_revoked _announce_revoked _context _on_ack _on_reject _payload "
-        "cancel execute_using_pool on_failure on_success on_timeout"
+        "_already_revoked _announce_revoked _apply_result _context _expires _ignore_result _on_ack "
+        "_on_reject _payload cancel execute_using_pool on_accepted on_failure on_success "
+        "on_timeout send_event terminate"
     ),
     "celery.worker.state": (
         "active_requests requests reserved_requests should_terminate task_reserved"

@@ -13,14 +13,14 @@ from celery_antflow.compat.control import after_command
 Rewrite = Callable[[str, dict[str, Any]], str]
 
 
-def wants_task_events(dispatcher: Any) -> bool:
+def _wants_task_events(dispatcher: Any) -> bool:
     groups = dispatcher.groups
     return bool(dispatcher.enabled and (not groups or "task" in groups))
 
 
 def once_task_events_are_on(dispatcher: Any, callback: Callable[[], None]) -> None:
     """Call back now, or else when a monitor turns this dispatcher's task events on."""
-    if wants_task_events(dispatcher):
+    if _wants_task_events(dispatcher):
         callback()
     else:
         _follow_enable_events()
@@ -48,10 +48,6 @@ class EventFilter:
         dispatcher.send, dispatcher.flush = self._rewrite_and_send, self._flush_alone
         # Each task's strategy keeps the `send` that it was built with.
         consumer.update_strategies()
-
-    @property
-    def wants_task_events(self) -> bool:
-        return wants_task_events(self._dispatcher)
 
     def send(self, event_type: str, *args: Any, **fields: Any) -> Any:
         """Send an event as it is."""

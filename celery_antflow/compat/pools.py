@@ -81,19 +81,26 @@ def is_killed_greenlet(outcome: object) -> bool:
     return outcome == (False, None, None)
 
 
-def call_when_done(handle: Any, callback: Callable[[Any], None]) -> bool:
-    """Call back once a thread, coroutine or greenlet has ended. False for any other handle."""
+def can_tell_when_done(handle: object) -> bool:
+    """True for the handle of a thread, a coroutine or a greenlet."""
+    return hasattr(handle, "f") or hasattr(handle, "link")
+
+
+def call_when_done(handle: Any, callback: Callable[[Any], None]) -> None:
     if hasattr(handle, "f"):  # the future of the threads pool or the asyncio pool
         handle.f.add_done_callback(callback)
-    elif hasattr(handle, "link"):  # a greenlet
-        handle.link(callback)
     else:
-        return False
-    return True
+        handle.link(callback)
 
 
-def stopper_of(pool: Any, handle: Any) -> Callable[[], None] | None:
-    """Return a function that kills the running call from any thread, if that can be done now."""
+def stopper_of(pool: Any, handle: Any, *, may_clean_up: bool) -> Callable[[], None] | None:
+    """Return a function that kills the running call from any thread, if that can be done now.
+
+    With `may_clean_up` a pool process gets to run its `finally` blocks, as the others always do.
+    """
+    if is_prefork_job(handle) and may_clean_up:
+        pids = handle.worker_pids()
+        return functools.partial(pool.terminate_job, pids[0], signal.SIGTERM) if pids else None
     if is_prefork_job(handle):
         process = process_of(pool, handle)
         return None if process is None else functools.partial(_kill, process)

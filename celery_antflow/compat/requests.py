@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable, Iterable, Mapping
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from billiard.einfo import ExceptionWithTraceback
+from celery.app import trace
 from celery.utils.functional import noop
 from celery.utils.imports import symbol_by_name
 from celery.worker import request as request_module
 from celery.worker import state, strategy
+from kombu.utils.encoding import safe_repr
 
 
 class RequestFactory:
@@ -68,6 +72,26 @@ def has_successors(request: Any) -> bool:
     return any((embedded or {}).values())
 
 
+def waive_expiry(request: Any) -> None:
+    request._expires = request.request_dict["expires"] = None
+
+
+def want_result(request: Any) -> None:
+    request._ignore_result = request.request_dict["ignore_result"] = False
+
+
+def tracer_of(app: Any) -> Callable[..., Any]:
+    """Return the function that a request gives to the pool."""
+    tracer: Callable[..., Any]
+    tracer = trace.fast_trace_task if app.use_fast_trace_task else trace.trace_task_ret
+    return tracer
+
+
+def note_job(request: Any, handle: Any) -> None:
+    """Let `terminate` and `cancel` reach a job that the request did not give to the pool itself."""
+    request._apply_result = None if handle is None else weakref.ref(handle)
+
+
 def announce_revoked(request: Any, reason: str, *, expired: bool) -> None:
     request._announce_revoked(reason, False, None, expired)
 
@@ -114,6 +138,31 @@ def error_in(einfo: Any) -> BaseException:
     wrapped = einfo.exception
     error: BaseException = wrapped.exc if isinstance(wrapped, ExceptionWithTraceback) else wrapped
     return error
+
+
+@contextlib.contextmanager
+def naming_error_in_events(request: Any, error: BaseException) -> Iterator[list[str]]:
+    """Mend for Celery 5.5 to 5.7. It also yields the types of the events that the block sends.
+
+    An error that has not come from a pool process is still in billiard's wrapper, and Celery's
+    events show it as `ExceptionWithTraceback()`.
+    """
+    send, types = request.send_event, []
+
+    def send_event(event_type: str, **fields: Any) -> None:
+        types.append(event_type)
+        if "exception" in fields:
+            fields["exception"] = safe_repr(error)
+        send(event_type, **fields)
+
+    before = vars(request).get("send_event")
+    request.send_event = send_event
+    try:
+        yield types
+    finally:
+        del request.send_event
+        if before:
+            request.send_event = before
 
 
 def screen_messages(task: Any, may_pass: Callable[[Any, Any], bool]) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import logging
 import threading
 import time
@@ -14,7 +15,6 @@ from celery_antflow.store.leases import inbox
 from celery_antflow.store.leases.lease import Lease
 from celery_antflow.store.outage import Outage
 from celery_antflow.store.protocol import Batch, Reply, Subscription
-from celery_antflow.store.redis.connection import eviction_warning
 
 logger = logging.getLogger("celery_antflow")
 
@@ -23,11 +23,22 @@ logger = logging.getLogger("celery_antflow")
 _QUICK, _QUICK_TIMEOUT = 0.05, 0.25
 _TIMEOUT = 2
 
+NO_SUBSCRIPTION: Subscription = {"routes": []}
+
+
+class LeaseLoss(enum.Enum):
+    #: The lease lapsed, and the store has requeued or failed its calls.
+    REAPED = enum.auto()
+    #: The store has lost all its data.
+    WIPED = enum.auto()
+
 
 class Answer(NamedTuple):
     reply: Reply
     #: The lease's epoch when the batch was sent. The claims' permits are good only in that epoch.
     epoch: int
+    #: What became of the lease under which the last answer came, if this one has another.
+    lease_loss: LeaseLoss | None
 
 
 class _Request(NamedTuple):
@@ -43,6 +54,8 @@ class ExchangeClient:
         self.lease = lease
         #: True from a batch's first failure until its answer.
         self.is_failing = False
+        #: While it is failing: why, if that is known.
+        self.last_error: StoreUnavailable | None = None
         #: Set when the store may have lost writes. The caller clears it, and sends an `audit`.
         self.needs_audit = False
         self._on_change = on_change
@@ -50,10 +63,11 @@ class ExchangeClient:
         # A batch keeps pool slots aside until it fails, so its first try ignores a longer time-out.
         self._first_try = lease.store.connection(_TIMEOUT, is_timeout_fixed=True)
         self._is_quick = False
-        self._has_checked_server = False
         self._number = 0
         #: The lease and the subscription that the store knows of.
         self._subscribed: tuple[str, Subscription] | None = None
+        #: `Lease.store_born` at the last answer.
+        self._store_born: object = None
         self._answer: Answer | None = None
 
     def start(self, on_wake: Callable[[], None]) -> None:
@@ -96,6 +110,10 @@ class ExchangeClient:
     def _try(self, run: protocol.Run, request: _Request) -> Answer | None:
         epoch, lease_id = self.lease.validity.epoch, self.lease.id
         batch, messages, subscription = request
+        is_new_lease = self._subscribed is not None and self._subscribed[0] != lease_id
+        if is_new_lease:
+            # The worker must first reclaim the calls that it has, or it might be handed them again.
+            subscription = NO_SUBSCRIPTION
         if self._subscribed != (lease_id, subscription) or "audit" in batch:
             batch = {**batch, "subscription": subscription}
         sent_at = time.monotonic()
@@ -106,8 +124,9 @@ class ExchangeClient:
         self.lease.take_reply(lease_id, reply)
         if "lost" in reply:
             return None
-        self._subscribed = (lease_id, subscription)
-        return Answer(reply, epoch)
+        loss = LeaseLoss.REAPED if self._store_born == self.lease.store_born else LeaseLoss.WIPED
+        self._subscribed, self._store_born = (lease_id, subscription), self.lease.store_born
+        return Answer(reply, epoch, loss if is_new_lease else None)
 
     def _send_until_answered(self, request: _Request) -> None:
         outage = Outage("This worker starts only plain tasks until it is back.", 1)
@@ -117,15 +136,15 @@ class ExchangeClient:
             try:
                 if not self.lease.is_good:
                     self.lease.renew(store)
-                self._check_server()
                 answer = self._try(store.run, request)
             except StoreUnavailable as error:
+                self.last_error = error
                 self._pause_after_failure(outage.note(error))
             except Exception:
                 logger.exception("An exchange with the store failed, and will be tried again.")
                 self._pause_after_failure(1)
         outage.end()
-        self.is_failing, self._answer = False, answer
+        self.is_failing, self.last_error, self._answer = False, None, answer
         self._on_change()
 
     def _pause_after_failure(self, seconds: float) -> None:
@@ -133,12 +152,3 @@ class ExchangeClient:
             self.is_failing = True
             self._on_change()
         time.sleep(seconds)
-
-    def _check_server(self) -> None:
-        store = self.lease.store
-        if self._has_checked_server or store.is_in_memory:
-            return
-        with store.explaining():
-            if warning := eviction_warning(store.client):
-                logger.warning("%s", warning)
-        self._has_checked_server = True

@@ -30,6 +30,7 @@ _workers: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
 def install_tracing() -> None:
     declare_request_field("antflow_waited")
     declare_request_field("antflow_waited_for")
+    declare_request_field("antflow_batch_size")
     signals.worker_init.connect(_on_worker_init)
     # A program may load an SDK in a receiver of any of these signals.
     for signal in (signals.worker_init, signals.worker_process_init, signals.worker_ready):

@@ -21,6 +21,8 @@ class TracedCall:
     #: The limit at which it waited longest.
     limit: str | None
     snoozes: int
+    #: How many calls it ran with, itself included, if its task has `batch=`.
+    batch_size: int | None
     #: Whether a pool process had begun to run it.
     has_started: bool
     #: When the wait ended, in nanoseconds since the epoch.
@@ -44,6 +46,7 @@ class TracedCall:
             waited=fields.get("antflow_waited"),
             limit=fields.get("antflow_waited_for"),
             snoozes=fields.get("snoozes", 0),
+            batch_size=fields.get("antflow_batch_size"),
             has_started=has_started,
             at=time.time_ns(),
         )
@@ -54,5 +57,6 @@ class TracedCall:
             "antflow.wait_seconds": self.waited,
             "antflow.limit": self.limit,
             "antflow.snoozes": self.snoozes or None,
+            "antflow.batch_size": self.batch_size,
         }
         return {name: value for name, value in found.items() if value is not None}

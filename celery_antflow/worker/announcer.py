@@ -8,8 +8,10 @@ Flower sorts its list by `received`, so a `task-pending` brings that field along
 
 from __future__ import annotations
 
+import functools
 import logging
 import time
+from collections import deque
 from typing import Any
 
 from celery import states
@@ -18,6 +20,7 @@ from celery.exceptions import TaskRevokedError
 from celery.signals import task_received
 
 from celery_antflow.compat.events import EventFilter, once_task_events_are_on
+from celery_antflow.compat.requests import intercept
 from celery_antflow.limits import reasons
 from celery_antflow.signals import task_blocked
 from celery_antflow.store.protocol import Grant, News
@@ -31,6 +34,9 @@ logger = logging.getLogger("celery_antflow")
 # overwrite the result. A monitor's task takes any field of an event as an attribute, so this one
 # makes it ignore the fields of a `task-pending` that comes out of order.
 _WAIT_IS_OVER = {"result": None, "merge_rules": {**MonitoredTask.merge_rules, states.PENDING: ()}}
+# Flower turns a new worker's task events on within 5 s. By then the worker has reported the calls
+# that were dropped while no worker was up, so their events are held for a little longer than that.
+_SECONDS_TO_HOLD, _MOST_HELD = 30, 10_000
 
 
 class Announcer:
@@ -40,6 +46,8 @@ class Announcer:
         self._arriving: str | None = None
         #: None until task events are on, so that a worker without a monitor pays nothing for them.
         self._events: EventFilter | None = None
+        self._held: deque[tuple[str, dict[str, Any]]] = deque(maxlen=_MOST_HELD)
+        self._hold_until = time.monotonic() + _SECONDS_TO_HOLD
         if consumer.event_dispatcher:
             once_task_events_are_on(consumer.event_dispatcher, self._filter_events)
 
@@ -73,10 +81,14 @@ class Announcer:
 
     def starting(self, request: Any) -> None:
         """Announce a call that is about to go to the pool."""
-        self._end_wait("task-received", request)
+        if self._events:
+            self._end_wait("task-received", request)
 
     def ending(self, request: Any, grant: Grant | None = None) -> None:
         """Take back the reason to wait of a call that will never start."""
+        if not self._events and request.task.send_events:
+            # Celery sends the event of its end through this method.
+            intercept(request, {"send_event": functools.partial(self._send, uuid=request.id)})
         self._end_wait("task-pending", request, received=time.time())
         fails = grant and "fate" in grant and not isinstance(error_for("", grant), TaskRevokedError)
         has_started = grant and (grant.get("snoozes") or grant.get("again"))
@@ -85,9 +97,9 @@ class Announcer:
             self._end_wait("task-received", request)
 
     def _end_wait(self, event_type: str, request: Any, **fields: Any) -> None:
-        if not (self._events and self._events.wants_task_events and request.task.send_events):
+        if not request.task.send_events:
             return
-        self._events.send(
+        self._send(
             event_type,
             uuid=request.id,
             name=request.name,
@@ -102,8 +114,18 @@ class Announcer:
             **fields,
         )
 
+    def _send(self, event_type: str, **fields: Any) -> None:
+        if self._events:
+            self._events.send(event_type, **fields)
+        elif time.monotonic() < self._hold_until:
+            self._held.append((event_type, fields))
+
     def _filter_events(self) -> None:
         self._events = EventFilter(self._consumer, self._rewrite)
+        while self._held and time.monotonic() < self._hold_until:
+            event_type, fields = self._held.popleft()
+            self._events.send(event_type, **fields)
+        self._held.clear()
         task_received.connect(self._note_arrival, sender=self._consumer)
 
     def _note_arrival(self, request: Any, **_: Any) -> None:

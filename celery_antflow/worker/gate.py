@@ -14,15 +14,14 @@ import time
 from typing import Any
 
 from celery_antflow.compat import pools
-from celery_antflow.permit import Permit
 from celery_antflow.settings import Settings
 from celery_antflow.store.leases.identity import WorkerIdentity
 from celery_antflow.store.leases.worker_lease import WorkerLease
 from celery_antflow.store.store import Store
-from celery_antflow.worker.dispatch.claims import Claim
 from celery_antflow.worker.dispatch.dispatcher import Backlog, Dispatcher, Exchange
 from celery_antflow.worker.dispatch.exchanges import Exchanges
 from celery_antflow.worker.driver import Driver
+from celery_antflow.worker.execution.claim import Claim
 from celery_antflow.worker.execution.execution import Execution
 from celery_antflow.worker.execution.slots import Slots
 from celery_antflow.worker.hooks import needs_store
@@ -91,7 +90,7 @@ class Gate:
             return
         decision = self._dispatcher.decide(self._free_slots(), has_changes=self._has_changes())
         if decision.slots is not None:
-            self.exchanges.send(self.session, decision.slots, self._permits)
+            self.exchanges.send(self.session, decision.slots)
             self._take_reply()
         if self._consumer.pool.limit == 1:
             # The solo pool runs a task here and now, and the acks must not wait for its end.
@@ -127,9 +126,9 @@ class Gate:
     def _on_end(self, execution: Execution) -> None:
         if execution.doomed_pid:
             self.outbox.dead_children.append(self._worker.child(execution.doomed_pid))
-        if execution.permit:
-            self.outbox.leaves.append(execution.leave(execution.permit))
-            is_awaited = execution.is_awaited and self._dispatcher.backlog is Backlog.EMPTY
+        if claim := execution.claim:
+            self.outbox.give_back(claim, execution.leave(claim))
+            is_awaited = "awaited" in claim.grant and self._dispatcher.backlog is Backlog.EMPTY
             self.exchanges.pacing.after_call(execution.runtime, is_awaited=is_awaited)
         elif execution.snooze is not None:
             self._snooze_plain(execution.request, execution.snooze)
@@ -165,9 +164,6 @@ class Gate:
     def _has_changes(self) -> bool:
         return self.exchanges.has_changes(self.session)
 
-    def _permits(self) -> list[Permit]:
-        return [*self.slots.permits, *(claim.permit for claim in self._dispatcher.claims)]
-
     def _take_reply(self) -> None:
         if not (answer := self.exchanges.take_reply(self.session)):
             return
@@ -175,29 +171,27 @@ class Gate:
         to_start = [claim for claim in claims if "fate" not in claim.grant]
         has_more = reply.get("more", False)
         self._dispatcher.on_reply(to_start, has_more=has_more, seats=reply.get("seats", 0))
-        if "disowned" in reply:
-            self._disown(set(reply["disowned"]))
+        if stop := reply.get("stop"):
+            self._replace(stop)
         # A call that will never run needs no slot.
         for claim in claims:
             if "fate" in claim.grant:
                 self._run(claim)
         if session := self.session:
-            session.window.on_reply(
-                became_ready=reply.get("ready", 0), claimed=len(to_start), has_more=has_more
-            )
+            ready, claimed = reply.get("ready", 0), sum(len(each.calls) for each in to_start)
+            session.window.on_reply(became_ready=ready, claimed=claimed, has_more=has_more)
             for news in reply["news"]:
                 session.announcer.waiting(news)
 
-    def _disown(self, call_ids: set[str]) -> None:
-        """Stop the calls that the store does not count as this worker's any more."""
-        for permit in self._permits():
-            permit.taken_back |= permit.call_id in call_ids
-        self.slots.fence()
+    def _replace(self, call_ids: list[str]) -> None:
+        self.slots.replace(call_ids)
+        for claim in self._dispatcher.claims:
+            claim.permit.taken_back |= claim.grant["id"] in call_ids
 
     def _run(self, claim: Claim) -> None:
-        leave = self.session.claims.run(claim) if self.session else claim.leave("requeue")
-        if leave:
-            self.outbox.leaves.append(leave)
+        leaves = self.session.claims.run(claim) if self.session else claim.requeue()
+        for call, leave in leaves.items():
+            self.outbox.give_back(call, leave)
 
     def _settle_with_broker(self) -> None:
         if not (session := self.session):

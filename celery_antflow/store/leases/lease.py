@@ -1,7 +1,7 @@
 """A process's lease, which a real thread renews.
 
 If renewals fail, the process stops trusting its permits shortly before the store would take them
-back, so that it can stop its calls before anyone else starts.
+back, so that it can stop its exclusive calls before anyone else starts.
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from celery_antflow.errors import StoreUnavailable
+from celery_antflow.limits import reasons
 from celery_antflow.permit import Permit, Validity
 from celery_antflow.settings import Settings
 from celery_antflow.store import clock
@@ -48,6 +49,8 @@ class Lease:
         self.id = uuid.uuid4().hex[:16]
         self.validity = Validity()
         self.is_closed = False
+        #: Changes when the store has lost all its data.
+        self.store_born: object = None
         self._ttl = _FOR_EVER if self.store.is_in_memory else settings.lease
         self._record = {"ttl": self._ttl * 1000, "node": node} | ({"child": child} if child else {})
         self._is_open = False
@@ -82,7 +85,7 @@ class Lease:
                 self.id = uuid.uuid4().hex[:16]
                 self.validity.next_epoch()
         if "lost" in reply and not self.is_closed:
-            self.check()
+            self._on_doubt()
             logger.error(
                 "The store no longer has this process's lease: it was not renewed for %g s, or the "
                 "store lost its data. Permits that it held are lost. It goes on with a new lease.",
@@ -106,6 +109,9 @@ class Lease:
         arguments.update(self._beat_extras(), interval=self.interval * 1000)
         sent_at = time.monotonic()
         reply = store.call("beat", arguments)
+        self.store_born = reply.get("born", self.store_born)
+        for damage in reply.get("damage", ()):
+            logger.error("The store has a missing or damaged key: %s", reasons.printable(damage))
         self.check()
         self.take_reply(arguments["lease"], reply)
         with self._lock:

@@ -11,9 +11,9 @@ from celery_antflow.store.threads import real_sleep, start_real_thread
 
 
 class WorkerLease(Lease):
-    """Calls `stop_calls` when a renewal is overdue.
+    """Calls `stop_calls` when a renewal is overdue, or the store no longer has the lease.
 
-    A second thread watches for that, since the one that renews may be stuck on the network by then.
+    A second thread watches the time, since the one that renews may be stuck on the network by then.
     """
 
     def __init__(self, store: Store, node: str, stop_calls: Callable[[], None]) -> None:

@@ -2,26 +2,24 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from celery_antflow.compat.requests import divert_acks
-from celery_antflow.permit import Permit
-from celery_antflow.store.exchange import ExchangeClient
+from celery_antflow.store.exchange import NO_SUBSCRIPTION, Answer, ExchangeClient, LeaseLoss
 from celery_antflow.store.leases.lease import Lease
 from celery_antflow.store.protocol import MOST_IN_A_BATCH, Batch, Reply, Subscription
-from celery_antflow.worker.dispatch.claims import Claim
+from celery_antflow.worker.dispatch.custody import Custody
 from celery_antflow.worker.dispatch.outbox import Outbox
 from celery_antflow.worker.dispatch.pacing import Pacing
-from celery_antflow.worker.execution.execution import token_of
+from celery_antflow.worker.execution.claim import Claim
 from celery_antflow.worker.execution.slots import Slots
 from celery_antflow.worker.intake.arrivals import Arrival
 from celery_antflow.worker.session import Session
 
 logger = logging.getLogger("celery_antflow")
-
-_NO_SUBSCRIPTION: Subscription = {"routes": []}
 
 
 @dataclass
@@ -30,6 +28,7 @@ class _Sent:
 
     batch: Batch
     arrivals: list[Arrival]
+    reclaims: list[Claim]
     session: Session | None
 
 
@@ -41,7 +40,9 @@ class Exchanges:
         self.outbox = Outbox()
         self.pacing = Pacing()
         self._lease, self._slots = lease, slots
+        self._custody = Custody()
         self._sent: _Sent | None = None
+        self._last_session: Session | None = None
         self._has_warned_of_neighbours = False
 
     @property
@@ -58,15 +59,16 @@ class Exchanges:
 
     def has_changes(self, session: Session | None) -> bool:
         """Tell whether there is anything to say to the store, besides asking for calls."""
-        if self.outbox.has_changes or not self.client.has_subscribed(_subscription(session)):
+        if self.outbox.has_changes or self._custody.must_reclaim:
+            return True
+        if not self.client.has_subscribed(self._subscription(session)):
             return True
         has_arrivals = session and session.intake and self.outbox.may_enter
         return bool(has_arrivals or (session and session.receipts.must_confirm))
 
-    def send(
-        self, session: Session | None, slots: int, permits: Callable[[], list[Permit]]
-    ) -> None:
-        """Say all there is to say, and ask for `slots` calls. `permits` lists all that we hold."""
+    def send(self, session: Session | None, slots: int) -> None:
+        """Say all there is to say, and ask for `slots` calls."""
+        self._last_session = session or self._last_session
         batch = self.outbox.take_batch()
         batch["slots"] = slots
         arrivals = self.outbox.take_snoozers() if self.outbox.may_enter else []
@@ -80,11 +82,16 @@ class Exchanges:
             batch["paced"] = paced
         if self.client.needs_audit:
             self.client.needs_audit = False
-            leaving = {leave["id"]: leave["token"] for leave in self.outbox.leaves}
-            batch["audit"] = leaving | {each.call_id: token_of(each) for each in permits()}
-        self._sent = _Sent(batch, arrivals, session)
+            leaving = {leave["id"] for leave in batch.get("leave", ())}
+            tokens = self._custody.tokens.items()
+            batch["audit"] = {call_id: token for call_id, token in tokens if call_id not in leaving}
+            # Until the answer, a call that still runs here may be among the store's ready ones.
+            batch["slots"] = 0
+        reclaims = self._custody.next_to_reclaim()
+        messages = [arrival.message for arrival in arrivals] + self._add_reclaims(batch, reclaims)
+        self._sent = _Sent(batch, arrivals, reclaims, session)
         self.pacing.before_exchange(enters=len(arrivals), leaves=len(batch.get("leave", ())))
-        self.client.send(batch, [arrival.message for arrival in arrivals], _subscription(session))
+        self.client.send(batch, messages, self._subscription(session))
         self.pacing.after_exchange()
 
     def take_reply(self, session: Session | None) -> tuple[Reply, list[Claim]] | None:
@@ -99,16 +106,43 @@ class Exchanges:
             self._let_go(sent, reply["entered"], session)
         if "other_brokers" in reply:
             self._warn_of_neighbours()
+        self._settle_custody(sent, answer)
         messages = {arrival.record["id"]: arrival.message for arrival in sent.arrivals}
-        claims = [
-            Claim(
-                grant,
-                self._lease.permit(grant, answer.epoch),
-                grant["message"] if "message" in grant else messages[grant["id"]],
-            )
-            for grant in reply["claims"]
-        ]
-        return reply, claims
+        permit_for = functools.partial(self._lease.permit, epoch=answer.epoch)
+        return reply, [self._custody.take(grant, permit_for, messages) for grant in reply["claims"]]
+
+    def _subscription(self, session: Session | None) -> Subscription:
+        """While the worker has calls to reclaim it takes none, since it might get those."""
+        if session and not self._custody.must_reclaim:
+            return session.routes.subscription
+        return NO_SUBSCRIPTION
+
+    def _add_reclaims(self, batch: Batch, claims: list[Claim]) -> list[bytes]:
+        """Return the messages of the calls that it adds."""
+        messages = []
+        for claim in claims:
+            assert self._last_session, "a worker is granted calls only while it has a broker"
+            try:
+                record = self._last_session.claims.record_to_reclaim(claim)
+            except Exception:
+                grant = claim.grant
+                logger.exception("Could not reclaim %s[%s]", grant["name"], grant["task_id"])
+            else:
+                batch.setdefault("reclaim", []).append(record)
+                messages.append(claim.message)
+        return messages
+
+    def _settle_custody(self, sent: _Sent, answer: Answer) -> None:
+        custody, reply = self._custody, answer.reply
+        if answer.lease_loss is LeaseLoss.WIPED:
+            custody.on_data_loss(custody.tokens)
+        elif answer.lease_loss is LeaseLoss.REAPED:
+            custody.on_lease_reaped(self._slots.claims_that_run_on)
+        elif "disowned" in reply:
+            custody.on_data_loss(reply["disowned"])
+            self._slots.fence()
+        self.outbox.leaves.extend(custody.on_leaves_answered(sent.batch.get("leave", ())))
+        custody.on_reclaims_answered(sent.reclaims, reply.get("reclaimed", ()))
 
     def _let_go(self, sent: _Sent, are_new: list[bool], session: Session | None) -> None:
         """The store has these calls now, so neither Celery nor the broker need keep them."""
@@ -137,12 +171,8 @@ class Exchanges:
         if not self._has_warned_of_neighbours:
             self._has_warned_of_neighbours = True
             logger.warning(
-                "Workers of another broker database, key prefix or virtual host use the namespace "
+                "Workers of another broker, database, key prefix or virtual host use the namespace "
                 "%r in this store. They run only their own calls, but share every limit with this "
                 "worker. To keep the limits apart, give each deployment its own antflow_namespace.",
                 self._lease.settings.namespace,
             )
-
-
-def _subscription(session: Session | None) -> Subscription:
-    return session.routes.subscription if session else _NO_SUBSCRIPTION

@@ -8,6 +8,7 @@ from collections import deque
 from typing import TypeVar
 
 from celery_antflow.store.protocol import MOST_BYTES_IN_A_BATCH, MOST_IN_A_BATCH, Batch, Leave
+from celery_antflow.worker.execution.claim import Claim
 from celery_antflow.worker.intake.arrivals import Arrival
 
 logger = logging.getLogger("celery_antflow")
@@ -35,6 +36,14 @@ class Outbox:
     @property
     def may_enter(self) -> bool:
         return self.next_offer is None or time.monotonic() >= self.next_offer
+
+    def give_back(self, claim: Claim, leave: Leave) -> None:
+        """The last call to leave a batch gives back its permits."""
+        self.leaves.append(leave)
+        if (batch := claim.batch) and claim in batch.members:
+            batch.members.remove(claim)
+            if not batch.members:
+                self.leaves.append(batch.leave("done"))
 
     def take_batch(self) -> Batch:
         batch: Batch = {}

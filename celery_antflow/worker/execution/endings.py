@@ -13,7 +13,7 @@ from celery.app.task import Context
 from celery.exceptions import TaskRevokedError, WorkerLostError
 
 from celery_antflow import tracing
-from celery_antflow.compat.requests import announce_revoked, context_of
+from celery_antflow.compat.requests import announce_revoked, context_of, naming_error_in_events
 from celery_antflow.errors import AntflowError, ConfigurationError, TooManyDeliveries, WaitTimeout
 from celery_antflow.store.protocol import Grant
 from celery_antflow.tasks import handlers
@@ -56,14 +56,16 @@ def error_for(name: str, grant: Mapping[str, Any]) -> Exception:
             "it cannot run. Send it again, and check that nothing else changes or evicts the "
             "store's keys."
         )
+    elif fate == "superseded" and "limit" not in grant:
+        error = TaskRevokedError("superseded: a newer call has taken its place")
     else:
         reason = _WHY_REVOKED.get(fate, fate)
         error = TaskRevokedError(reason.format(limit=limit, standing=grant.get("standing")))
     return error
 
 
-def report(request: Any, grant: Grant) -> None:
-    """Tell Celery of the `fate` of a call that the store dropped."""
+def report(request: Any, grant: Grant) -> Exception | None:
+    """Tell Celery of the `fate` of a call that the store dropped. Returns its error if it fails."""
     error = error_for(request.name, grant)
     if isinstance(error, TaskRevokedError):
         logger.info("Dropped %s[%s]: %s", request.name, request.id, error)
@@ -71,15 +73,18 @@ def report(request: Any, grant: Grant) -> None:
         revoke_rest_of_chain(request, str(error))
         if grant["fate"] not in _REVOKED_BY_CELERY:
             handlers.after_drop(request.task, context_of(request), error)
-    elif not (isinstance(error, WorkerLostError) and _has_result(request)):
-        fail(request, error)
+        return None
+    if isinstance(error, WorkerLostError) and stored_state(request) in states.READY_STATES:
+        return None
+    fail(request, error)
+    return error
 
 
 def fail(request: Any, error: BaseException) -> None:
     try:
         raise error
     except BaseException:
-        with tracing.gate_failure(request, error):
+        with tracing.gate_failure(request, error), naming_error_in_events(request, error):
             einfo = ExceptionInfo()
             request.on_failure(einfo)
             # Celery runs no handler for a task whose process was lost. This one may even have
@@ -113,12 +118,13 @@ def fail_unusable(consumer: Any, grant: Grant, message: Any, error: Exception) -
         )
 
 
-def _has_result(request: Any) -> bool:
+def stored_state(request: Any) -> str | None:
+    """Return the call's state in the result backend, if that keeps one."""
     backend = request.task.backend
     # The rpc backend sends a result to its client alone.
     if request.ignore_result or not backend.persistent:
-        return False
+        return None
     try:
-        return backend.get_state(request.id) in states.READY_STATES
+        return str(backend.get_state(request.id))
     except (NotImplementedError, AttributeError):
-        return False
+        return None

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-import json
+import contextlib
+import enum
 import logging
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from celery.exceptions import (
@@ -17,7 +19,6 @@ from celery.exceptions import (
     TimeLimitExceeded,
     WorkerLostError,
 )
-from kombu.utils.encoding import safe_str
 
 from celery_antflow import tracing
 from celery_antflow.compat import pools
@@ -25,13 +26,16 @@ from celery_antflow.compat.requests import (
     divert_acks,
     error_in,
     intercept,
+    naming_error_in_events,
     stop_intercepting,
     was_revoked,
 )
 from celery_antflow.compat.shutdown import is_cold_shutdown
-from celery_antflow.permit import Permit
-from celery_antflow.store.protocol import How, Leave
+from celery_antflow.errors import ConfigurationError
+from celery_antflow.store.protocol import Leave
 from celery_antflow.tasks.snooze import Snooze
+from celery_antflow.worker.execution import endings
+from celery_antflow.worker.execution.claim import Claim, seconds_to_keep
 
 logger = logging.getLogger("celery_antflow")
 
@@ -39,77 +43,89 @@ _PAUSE_AFTER_POOL_ERROR = 5
 # The process has died with whatever a tracing SDK had recorded of the run.
 _PROCESS_FAILURES = (TimeLimitExceeded, WorkerLostError)
 _POOLS_THAT_CAN_KILL = ("prefork", "gevent", "asyncio")
+_NO_HANDLE_YET = object()
+
+
+class Phase(enum.Enum):
+    IN_POOL = enum.auto()
+    #: The pool has given its result. A thread or a greenlet keeps its slot a little longer.
+    REPORTED = enum.auto()
+    ENDED = enum.auto()
+
+
+class Outcome(enum.Enum):
+    #: Whether Celery has acked or revoked the request tells the rest.
+    LEFT_TO_CELERY = enum.auto()
+    #: The pool did not take it.
+    REFUSED = enum.auto()
+    #: Celery has rejected it, and wants it delivered again.
+    REQUEUED = enum.auto()
+    #: The worker stopped it before it finished, and Celery has recorded no end.
+    CUT_SHORT = enum.auto()
+
+
+class Stop(enum.Enum):
+    """Why the worker stops a call. The call may still finish first."""
+
+    #: By Celery, in a shutdown or on the loss of the broker.
+    CANCELLED = enum.auto()
+    PERMITS_LOST = enum.auto()
+    #: A newer call has `on_conflict="replace"`.
+    REPLACED = enum.auto()
 
 
 class Execution:
-    """`on_end` is called once, from any thread. A plain task has no `permit`."""
+    """`on_end` is called once, from any thread. A plain task has no `claim`."""
 
     def __init__(
-        self, request: Any, pool: Any, permit: Permit | None, on_end: Callable[[Execution], None]
+        self, request: Any, pool: Any, claim: Claim | None, on_end: Callable[[Execution], None]
     ) -> None:
         self.request = request
-        self.permit = permit
+        self.claim = claim
+        self.phase = Phase.IN_POOL
+        self.outcome = Outcome.LEFT_TO_CELERY
+        self.stopped_for: Stop | None = None
         self.began = time.monotonic()
         #: Seconds in the task's own process, if it returned.
         self.runtime = 0.0
-        #: Whether another call waits for its permits, so that its end should be reported at once.
-        self.is_awaited = False
         self.error: BaseException | None = None
         #: The pool process that was killed or lost under this call.
         self.doomed_pid: int | None = None
         self._pool = pool
         self._pool_kind = pools.kind_of(pool.__class__)
         self._on_end = on_end
-        self._handle: Any = None
-        self._doomed_process: Any = None
-        self._has_ended = False
-        self._has_result = False
-        self._ends_with_result = False
-        self._is_fenced = False
-        self._is_cancelled = False
-        self._is_being_cancelled = False
-        self._was_cut_short = False
-        self._was_refused_by_pool = False
-        self._is_rejected_for_requeue = False
+        self._handle: Any = _NO_HANDLE_YET
+        #: Each must be true, after the end, before the call may leave.
+        self._last_conditions: list[Callable[[], bool]] = []
+        self._celery_hooks = intercept(request, self._hooks())
+        if claim:
+            divert_acks(request, self._on_reject)
 
     def start(self) -> None:
         request = self.request
-        self._celery_hooks = intercept(request, self._hooks())
-        if self.permit:
-            divert_acks(request, self._on_reject)
-        is_in_pool = False
         try:
-            self._handle = request.execute_using_pool(self._pool)
-            # The prefork pool, once closed, returns no handle and never runs the task.
-            is_in_pool = self._handle is not None or self._pool_kind != "prefork"
-        except TaskRevokedError as error:
-            self.error = error
-        except Exception:
-            if not self.permit or request.time_start:
-                raise
-            logger.exception("The pool did not take %s[%s]", request.name, request.id)
-            self._was_refused_by_pool = True
-        finally:
-            if not is_in_pool:
-                self._end()
-        # A thread or a greenlet keeps its slot until a little after its result, so we wait for
-        # its end if the handle can tell us. The solo pool has given the result by now.
-        if is_in_pool and not pools.call_when_done(self._handle, self._end):
-            self._ends_with_result = True
-            if self._has_result:
+            self.follow(request.execute_using_pool(self._pool))
+        except BaseException as error:
+            try:
+                self._on_error_at_start(error)
+            finally:
                 self._end()
 
-    def _hooks(self) -> dict[str, Callable[..., None]]:
-        """Return the request's methods to intercept. A plain task gets as few as possible."""
-        hooks: dict[str, Callable[..., None]] = {
-            "on_success": self._on_success,
-            "on_failure": self._on_failure,
-        }
-        if self.permit and self._pool_kind in _POOLS_THAT_CAN_KILL:
-            hooks.update(on_timeout=self._on_timeout, cancel=self._cancel)
-        elif self._pool_kind == "gevent":
-            hooks.update(cancel=self._cancel)
-        return hooks
+    def follow(self, handle: Any) -> None:
+        """Wait for the end of the pool's job that runs this call."""
+        self._handle = handle
+        if pools.can_tell_when_done(handle):
+            pools.call_when_done(handle, self._end)
+        # The solo pool has given the result by now. The prefork pool, once closed, returns no
+        # handle and never runs the task.
+        elif self.phase is Phase.REPORTED or (handle is None and self._pool_kind == "prefork"):
+            self._end()
+
+    def on_refusal(self, error: Exception) -> None:
+        request = self.request
+        logger.error("The pool did not take %s[%s]", request.name, request.id, exc_info=error)
+        self.outcome = Outcome.REFUSED
+        self._end()
 
     @property
     def snooze(self) -> float | None:
@@ -117,20 +133,21 @@ class Execution:
 
     @property
     def is_still_dying(self) -> bool:
-        # Celery marks a call that it cancels as RETRY, which must come before its final state.
-        if self._is_being_cancelled:
-            return True
-        return self._doomed_process is not None and self._doomed_process.exitcode is None
+        return not all(is_met() for is_met in self._last_conditions)
 
     @property
     def is_running(self) -> bool:
         """Whether its code may be running, though the pool was stopped."""
-        if self._has_ended:
+        if self.phase is Phase.ENDED:
             return self.is_still_dying
         if not pools.is_prefork_job(self._handle):
             return True
         process = pools.process_of(self._pool, self._handle)
         return process is not None and process.exitcode is None
+
+    @property
+    def was_stopped_by_worker(self) -> bool:
+        return self.stopped_for is not None or is_cold_shutdown()
 
     def withdraw_if_unsent(self) -> None:
         if pools.is_prefork_job(self._handle) and pools.withdraw_if_unsent(
@@ -138,120 +155,158 @@ class Execution:
         ):
             self._end()
 
-    def fence(self) -> bool:
+    def stop(self, reason: Stop) -> bool:
         """Stop it, from any thread, if its pool can. False if it must be tried again."""
-        if self._is_fenced or self._has_ended:
-            return True
         handle = self._handle
-        if stop := pools.stopper_of(self._pool, handle):
-            self._is_fenced = True
+        if self.stopped_for is reason or self.phase is not Phase.IN_POOL:
+            return True
+        # Without permits there is no time for its `finally` blocks.
+        if stop := pools.stopper_of(self._pool, handle, may_clean_up=reason is Stop.REPLACED):
+            self.stopped_for = reason
             stop()
+            return True
         # A prefork job can be stopped only once a process has it.
-        return self._is_fenced or not pools.is_prefork_job(handle)
+        return not (handle is _NO_HANDLE_YET or pools.is_prefork_job(handle))
 
-    def leave(self, permit: Permit) -> Leave:
+    def leave(self, claim: Claim) -> Leave:
         """Return how the call leaves the store, as Celery would have settled its message."""
-        leave: Leave = {"id": permit.call_id, "token": token_of(permit), "how": self._how()}
-        if self._was_refused_by_pool:
-            leave["delay"] = _PAUSE_AFTER_POOL_ERROR * 1000
-        elif leave["how"] == "snooze":
-            leave["delay"] = (self.snooze or 0) * 1000
-        elif was_revoked(self.request):
-            leave["error"] = describe(TaskRevokedError("revoked"))
-        elif self.error is not None and not isinstance(self.error, (Ignore, Retry)):
-            leave["error"] = describe(self.error)
-        return leave
-
-    def _how(self) -> How:
-        request = self.request
-        if self._was_refused_by_pool:
-            return "redeliver"
-        if not request.time_start and self.error is None:
-            return "requeue"
+        request, error = self.request, self.error
+        if self.outcome is Outcome.REFUSED:
+            return {**claim.leave("redeliver"), "delay": _PAUSE_AFTER_POOL_ERROR * 1000}
+        if not request.time_start and error is None:
+            return claim.leave("requeue")
         if was_revoked(request):
-            return "done"
+            return claim.failure(TaskRevokedError("revoked"), keep_for=0)
         if self.snooze is not None:
-            return "snooze"
-        if self._is_rejected_for_requeue:
-            return "reject" if isinstance(self.error, Reject) else "redeliver"
-        if self._was_cut_short:
-            return "stopped"
-        if not request.acknowledged:
-            return "stopped" if self._was_stopped_by_worker() else "lost"
-        return "done"
+            return {**claim.leave("snooze"), "delay": self.snooze * 1000}
+        if self.outcome is Outcome.REQUEUED:
+            return claim.leave("reject" if isinstance(error, Reject) else "redeliver")
+        if self.outcome is Outcome.CUT_SHORT or not request.acknowledged:
+            if self.stopped_for is Stop.REPLACED:
+                return {**claim.leave("drop"), "fate": "superseded"}
+            return claim.leave("stopped" if self.was_stopped_by_worker else "lost")
+        if error is None or isinstance(error, (Ignore, Retry)):
+            return claim.leave("done")
+        keep_for = seconds_to_keep(request.app, request.task, request.request_dict)
+        return claim.failure(error, keep_for)
 
     def dismantle(self) -> None:
         """Break the reference cycles, so that the message is freed at once."""
         stop_intercepting(self.request, self._celery_hooks)
-        if self.permit:
+        if self.claim:
             divert_acks(self.request)
         self._handle = None
 
-    def _on_success(self, outcome: Any, **options: Any) -> None:
+    def _hooks(self) -> dict[str, Callable[..., None]]:
+        """Return the request's methods to intercept. A plain task gets as few as possible."""
+        hooks: dict[str, Callable[..., None]] = {
+            "on_success": self._on_success,
+            "on_failure": self._on_failure,
+        }
+        if self.claim and self._pool_kind in _POOLS_THAT_CAN_KILL:
+            hooks.update(on_timeout=self._on_timeout, cancel=self._cancel)
+        elif self._pool_kind == "gevent":
+            hooks.update(cancel=self._cancel)
+        return hooks
+
+    def _on_error_at_start(self, error: BaseException) -> None:
+        request = self.request
+        if isinstance(error, TaskRevokedError):
+            self.error = error
+        elif request.time_start or not isinstance(error, Exception):
+            # The solo pool ran the task, and this comes from there.
+            raise error
+        elif isinstance(error, RecursionError):
+            endings.fail(request, _too_deep(request.name))
+            request.acknowledge()
+        elif self.claim:
+            self.on_refusal(error)
+        else:
+            raise error
+
+    def _on_success(self, result: Any, **options: Any) -> None:
         try:
-            if pools.is_killed_greenlet(outcome) and self._was_stopped_by_worker():
-                self._was_cut_short = True
+            if pools.is_killed_greenlet(result) and self.was_stopped_by_worker:
+                self.outcome = Outcome.CUT_SHORT
             else:
-                self.runtime = outcome[2] or 0
-                self._celery_hooks["on_success"](outcome, **options)
+                self.runtime = result[2] or 0
+                self._celery_hooks["on_success"](result, **options)
         finally:
             self._note_result()
 
     def _on_failure(self, exc_info: Any, *args: Any, **options: Any) -> None:
-        self.error = error_in(exc_info)
-        is_from_task = options.get("return_ok", False)
-        try:
-            if not is_from_task and pools.is_prefork_job(self._handle):
-                self.doomed_pid = self.request.worker_pid
-                if _ends_its_process(self.error):
-                    self._doomed_process = pools.process_of(self._pool, self._handle)
-            if not is_from_task and self.permit and self._was_stopped_by_worker():
-                self._was_cut_short = True
-            elif not is_from_task and self.permit and isinstance(self.error, _PROCESS_FAILURES):
-                with tracing.gate_failure(self.request, self.error):
-                    self._celery_hooks["on_failure"](exc_info, *args, **options)
-            elif self.permit or self.snooze is None:
+        self.error = error = error_in(exc_info)
+        if options.get("return_ok"):
+            # The task raised it, and `_on_success` has passed it on.
+            if self.claim or self.snooze is None:
                 self._celery_hooks["on_failure"](exc_info, *args, **options)
+            return
+        try:
+            self._wait_for_doomed_process(error)
+            if self.claim and self.was_stopped_by_worker:
+                self.outcome = Outcome.CUT_SHORT
+            else:
+                with self._reporting_from_outside(error):
+                    self._celery_hooks["on_failure"](exc_info, *args, **options)
         finally:
-            if not is_from_task:
-                self._note_result()
+            self._note_result()
+
+    def _wait_for_doomed_process(self, error: BaseException) -> None:
+        if not pools.is_prefork_job(self._handle):
+            return
+        self.doomed_pid = self.request.worker_pid
+        is_dying = isinstance(error, (*_PROCESS_FAILURES, Terminated))
+        if is_dying and (process := pools.process_of(self._pool, self._handle)):
+            self._last_conditions.append(lambda: process.exitcode is not None)
+
+    @contextlib.contextmanager
+    def _reporting_from_outside(self, error: BaseException) -> Iterator[None]:
+        """Go around Celery's handling of an error that the task's tracer never saw."""
+        if not (self.claim and isinstance(error, _PROCESS_FAILURES)):
+            yield
+            return
+        request = self.request
+        with tracing.gate_failure(request, error), naming_error_in_events(request, error) as events:
+            yield
+        # Celery 5.7 can find that the lost process had succeeded, or can retry its call.
+        if {"task-succeeded", "task-retried"} & set(events):
+            self.error = None
 
     def _on_timeout(self, soft: bool, timeout: float) -> None:
+        error = TimeLimitExceeded(timeout)
         if not soft and self.error is None:
-            self.error = TimeLimitExceeded(timeout)
-        self._celery_hooks["on_timeout"](soft, timeout)
+            self.error = error
+        with naming_error_in_events(self.request, error):
+            self._celery_hooks["on_timeout"](soft, timeout)
 
     def _cancel(self, *args: Any, **options: Any) -> None:
-        self._is_cancelled = self._is_being_cancelled = True
+        self.stopped_for = self.stopped_for or Stop.CANCELLED
+        # Celery marks a call that it cancels as RETRY, which must come before its final state.
+        marked = threading.Event()
+        self._last_conditions.append(marked.is_set)
         try:
             self._celery_hooks["cancel"](*args, **options)
         finally:
-            self._is_being_cancelled = False
+            marked.set()
 
     def _on_reject(self, logger: object, errors: object, requeue: bool) -> None:
-        self._is_rejected_for_requeue = requeue
-
-    def _was_stopped_by_worker(self) -> bool:
-        return self._is_fenced or self._is_cancelled or is_cold_shutdown()
+        if requeue:
+            self.outcome = Outcome.REQUEUED
 
     def _note_result(self) -> None:
-        self._has_result = True
-        if self._ends_with_result:
-            self._end()
+        if self.phase is Phase.IN_POOL:
+            self.phase = Phase.REPORTED
+            if self._handle is not _NO_HANDLE_YET and not pools.can_tell_when_done(self._handle):
+                self._end()
 
     def _end(self, _: object = None) -> None:
-        if not self._has_ended:
-            self._has_ended = True
+        if self.phase is not Phase.ENDED:
+            self.phase = Phase.ENDED
             self._on_end(self)
 
 
-def token_of(permit: Permit) -> str:
-    return f"{permit.token:016d}"
-
-
-def describe(error: BaseException) -> str:
-    return json.dumps({"type": type(error).__name__, "message": safe_str(error)[:2000]})
-
-
-def _ends_its_process(error: BaseException) -> bool:
-    return isinstance(error, (TimeLimitExceeded, Terminated, WorkerLostError))
+def _too_deep(name: str) -> ConfigurationError:
+    return ConfigurationError(
+        f"An argument of {name} is nested too deeply for Python to pass it to a pool process. "
+        "Flatten it, or send it as text."
+    )
