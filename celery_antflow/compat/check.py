@@ -24,6 +24,8 @@ IN_EVERY_PROCESS = {
     "celery.app.task:Context": "as_execution_options",
     "celery.app.trace:TraceInfo": "handle_error_state",
     "celery.backends.base:Backend": "store_result",
+    "celery.result:AsyncResult": "_cache _maybe_set_cache",
+    "celery.utils.dispatch.signal:Signal": "_live_receivers",
 }
 
 IN_WORKERS = {

@@ -1,6 +1,7 @@
 """Works out the limits of a claimed call, where the store does not have them.
 
-That is so for a call whose sender lacked the task's code, and for one that the store has lost.
+That is so for an `unplanned` call, whose sender lacked the task's code or the rate that a worker
+has for it, and for a call that the store has lost.
 """
 
 from __future__ import annotations

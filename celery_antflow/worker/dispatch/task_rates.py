@@ -12,15 +12,16 @@ from typing import Any
 
 from celery_antflow.send.headers import STAGE_HEADER
 from celery_antflow.store.protocol import NeedRecord
-from celery_antflow.tasks.plans import is_limited
+from celery_antflow.worker.hooks import needs_store
 
 _NO_BOUND = 1e9
 
 
 def is_paced_at_start(request: Any) -> bool:
-    """A pipeline's steps are not. Theirs is one rate for all workers; see `planning.py`."""
-    headers = request.request_dict
-    return is_limited(request.task, headers) and STAGE_HEADER not in headers
+    """A pipeline's step whose task declares a rate is not. It shares that; see `planning.py`."""
+    # Remote control sets a rate on the task, and leaves the declared one on its class.
+    shares_rate = STAGE_HEADER in request.request_dict and request.task.__class__.rate_limit
+    return needs_store(request) and not shares_rate
 
 
 class TaskRates:
