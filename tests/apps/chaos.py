@@ -1,7 +1,4 @@
-"""The chaos driver's tasks. Each writes down which limits it believes that it holds.
-
-Workers on the released package load this module too, and skip its last part.
-"""
+"""The chaos driver's tasks. Each writes down which limits it believes that it holds."""
 
 import asyncio
 import contextlib
@@ -14,6 +11,8 @@ from celery.signals import before_task_publish, worker_ready
 from kombu.message import Message
 
 from celery_antflow import (
+    Debounce,
+    Fair,
     LeaseLost,
     Pipeline,
     RateLimit,
@@ -21,6 +20,7 @@ from celery_antflow import (
     Snooze,
     Stage,
     StoreUnavailable,
+    Unique,
     limited_task,
     mutex,
 )
@@ -28,7 +28,6 @@ from tests.chaos import journal
 from tests.chaos.checker.limits import BURST, RATE, SIZES
 from tests.chaos.work import WORKER, work, work_async
 from tests.harness import make_app
-from tests.harness.release import RELEASE_VARIABLE
 
 app = make_app()
 
@@ -175,74 +174,85 @@ pipeline = Pipeline(
 )
 
 
-if RELEASE_VARIABLE not in os.environ:
-    from celery_antflow import Debounce, Fair, Unique
+@limited_task(mutex="{key}", max_deliveries=3, **LATE)
+def poison(key, seconds):
+    work(seconds, {f"mutex/{key}": 1})
+    os.kill(os.getpid(), signal.SIGKILL)
 
-    @limited_task(mutex="{key}", max_deliveries=3, **LATE)
-    def poison(key, seconds):
-        work(seconds, {f"mutex/{key}": 1})
-        os.kill(os.getpid(), signal.SIGKILL)
 
-    @limited_task(mutex="worker killer", max_deliveries=2, **LATE)
-    def worker_killer(key, seconds):
-        work(seconds, {"mutex/worker killer": 1})
-        # The harness gives each worker a process group of its own.
-        os.killpg(0, signal.SIGKILL)
+@limited_task(mutex="worker killer", max_deliveries=2, **LATE)
+def worker_killer(key, seconds):
+    work(seconds, {"mutex/worker killer": 1})
+    # The harness gives each worker a process group of its own.
+    os.killpg(0, signal.SIGKILL)
 
-    @limited_task(mutex="{key}", send_to="store", **LATE)
-    def late_to_store(key, seconds, padding=""):
-        assert padding == str(key % 10) * len(padding)
-        work(seconds, {f"mutex/{key}": 1})
 
-    @limited_task(app=app, semaphore=tenant, send_to="store")
-    def early_to_store(key, seconds):
-        work(seconds, {f"tenant/{key}": 1})
+@limited_task(mutex="{key}", send_to="store", **LATE)
+def late_to_store(key, seconds, padding=""):
+    assert padding == str(key % 10) * len(padding)
+    work(seconds, {f"mutex/{key}": 1})
 
-    def work_merged(key, seconds, number):
-        work(seconds, {f"mutex/{key}": 1}, key=key, number=number)
 
-    @limited_task(app=app, unique="{key}")
-    def unique(key, seconds, number):
-        work_merged(key, seconds, number)
+@limited_task(app=app, semaphore=tenant, send_to="store")
+def early_to_store(key, seconds):
+    work(seconds, {f"tenant/{key}": 1})
 
-    @limited_task(unique=Unique("{key}", until="started"), **LATE)
-    def unique_until_started(key, seconds, number):
-        work_merged(key, seconds, number)
 
-    @limited_task(debounce=Debounce(0.2, key="{key}", max_wait=1), **LATE)
-    def debounced(key, seconds, number):
-        work_merged(key, seconds, number)
+def work_merged(key, seconds, number):
+    work(seconds, {f"mutex/{key}": 1}, key=key, number=number)
 
-    by_key = Fair("{key}", weight=lambda key, seconds: 1 + key % 3)
 
-    @limited_task(app=app, fair=by_key)
-    def fair_alone(key, seconds):
-        work(seconds, {})
+@limited_task(app=app, unique="{key}")
+def unique(key, seconds, number):
+    work_merged(key, seconds, number)
 
-    @limited_task(fair=by_key, semaphore=db, **LATE)
-    def fair_at_db(key, seconds):
-        work(seconds, {"db": 1})
 
-    def pages_of(document):
-        name, count = document
-        work(0.005, {"split": 1}, call=f"{name}/split")
-        return [f"{name}/{n}" for n in range(count)]
+@limited_task(unique=Unique("{key}", until="started"), **LATE)
+def unique_until_started(key, seconds, number):
+    work_merged(key, seconds, number)
 
-    def read(page):
-        work(0.005, {"read": 1}, call=page)
-        return page.upper()
 
-    def bind(pages):
-        # With no pages, nothing here says which document this is.
-        if pages:
-            work(0.005, {"bind": 1}, call=f"{pages[0].lower().partition('/')[0]}/bind")
-        return pages
+@limited_task(debounce=Debounce(0.2, key="{key}", max_wait=1), **LATE)
+def debounced(key, seconds, number):
+    work_merged(key, seconds, number)
 
-    documents = Pipeline(
-        name="documents",
-        stages=[
-            Stage("split", workers=SIZES["split"], tasks=[pages_of], fan_out=True),
-            Stage("read", workers=SIZES["read"], tasks=[read], pull=True),
-            Stage("bind", workers=SIZES["bind"], tasks=[bind], join=True),
-        ],
-    )
+
+by_key = Fair("{key}", weight=lambda key, seconds: 1 + key % 3)
+
+
+@limited_task(app=app, fair=by_key)
+def fair_alone(key, seconds):
+    work(seconds, {})
+
+
+@limited_task(fair=by_key, semaphore=db, **LATE)
+def fair_at_db(key, seconds):
+    work(seconds, {"db": 1})
+
+
+def pages_of(document):
+    name, count = document
+    work(0.005, {"split": 1}, call=f"{name}/split")
+    return [f"{name}/{n}" for n in range(count)]
+
+
+def read(page):
+    work(0.005, {"read": 1}, call=page)
+    return page.upper()
+
+
+def bind(pages):
+    # With no pages, nothing here says which document this is.
+    if pages:
+        work(0.005, {"bind": 1}, call=f"{pages[0].lower().partition('/')[0]}/bind")
+    return pages
+
+
+documents = Pipeline(
+    name="documents",
+    stages=[
+        Stage("split", workers=SIZES["split"], tasks=[pages_of], fan_out=True),
+        Stage("read", workers=SIZES["read"], tasks=[read], pull=True),
+        Stage("bind", workers=SIZES["bind"], tasks=[bind], join=True),
+    ],
+)

@@ -15,7 +15,6 @@ parser.add_argument("--calls", type=int, default=5000)
 parser.add_argument("--faults", type=int, default=20)
 parser.add_argument("--broker", choices=["redis", "rabbitmq"], default="redis")
 parser.add_argument("--pools", nargs="+", default=POOLS, help="one for each worker; prefork first")
-parser.add_argument("--upgrade", action="store_true", help="start on the released package")
 parser.add_argument(
     "--without",
     nargs="+",

@@ -29,7 +29,6 @@ def run_round(
     faults,
     broker="redis",
     pools=POOLS,
-    upgrade=False,
     without=(),
     lease=5,
     patience=40,
@@ -39,8 +38,7 @@ def run_round(
 ):
     """Return the checker's verdict.
 
-    With `upgrade`, the workers start on the released package and are replaced one by one. `without`
-    names tasks and kinds of fault to leave out.
+    `without` names tasks and kinds of fault to leave out.
 
     The round gives up once nothing has ended for `patience` seconds. `prepare` gets the site before
     any worker starts, `keep` is a folder for the journal and the logs, and `say` hears of progress.
@@ -55,7 +53,7 @@ def run_round(
             stack.callback(shutil.copytree, site.directory, keep, symlinks=True, dirs_exist_ok=True)
         if prepare:
             prepare(site)
-        machines = [Machine(f"m{n}", site, store, pool, upgrade) for n, pool in enumerate(pools)]
+        machines = [Machine(f"m{n}", site, store, pool) for n, pool in enumerate(pools)]
         for machine in machines:
             stack.enter_context(machine.proxy)
             machine.start()
@@ -65,7 +63,7 @@ def run_round(
         servers = Servers(store, server)
         plan = plan_faults(random.Random(seed), faults, machines, sender, servers, lease)
         plan = [fault for fault in plan if fault[0] not in without]
-        load = Load(site, machines, random.Random(seed), lease, without)
+        load = Load(site, random.Random(seed), lease, without)
         stack.callback(load.close)
         with contextlib.closing(_Round(site, machines, load, patience)) as round_:
             round_.drive(calls, plan, say)

@@ -1,6 +1,5 @@
 """Which faults come, in what order, and the threads that carry them out."""
 
-import collections
 import threading
 import time
 
@@ -24,35 +23,19 @@ WEIGHTS = {
     "flush_scripts": 1,
     "restart_broker": 1,
 }
-#: The released package has no answer to these.
-_NEW_KINDS = ("cancel_consumer", "poison_worker")
 
 
 def plan_faults(random, count, machines, sender, servers, lease):
-    """Return `count` triples of kind, target and seconds, which start with one of each kind.
-
-    Machines on the released package are upgraded one by one, with two faults before each upgrade.
-    """
+    """Return `count` triples of kind, target and seconds, which start with one of each kind."""
     kinds = random.sample(list(WEIGHTS), len(WEIGHTS))
     kinds += random.choices(list(WEIGHTS), list(WEIGHTS.values()), k=count)
-    kinds = collections.deque(kinds[:count])
-    released = [machine for machine in machines if machine.is_released]
     plan = []
-    while kinds or released:
-        if released and (len(plan) % 3 == 2 or set(kinds) <= set(_NEW_KINDS)):
-            plan.append(("upgrade", released.pop(0), 0))
-            continue
-        kind = kinds.popleft()
+    for kind in kinds[:count]:
         able = [target for target in (*machines, sender, servers) if hasattr(target, kind)]
         if kind == "kill_child":
             able = [machine for machine in able if machine.pool == "prefork"]
-        if kind in _NEW_KINDS:
-            able = [machine for machine in able if machine not in released]
-        if able:
-            seconds = lease * random.choice([0.1, 0.3, 0.7, 1.1, 1.8])
-            plan.append((kind, random.choice(able), seconds))
-        else:
-            kinds.append(kind)
+        seconds = lease * random.choice([0.1, 0.3, 0.7, 1.1, 1.8])
+        plan.append((kind, random.choice(able), seconds))
     return plan
 
 

@@ -10,7 +10,7 @@ from kombu import Producer
 from celery_antflow import StoreUnavailable
 from tests.chaos import journal
 from tests.chaos.checker.merges import MOST_CALLS
-from tests.chaos.machines import DEFAULT_QUEUE, NEW_PREFORK_QUEUE, NEW_QUEUE, PREFORK_QUEUE
+from tests.chaos.machines import DEFAULT_QUEUE, PREFORK_QUEUE
 
 ITEMS_IN_A_RUN = 20
 PAGES_OF_DOCUMENTS = (0, 1, 2, 3, 5, 20)
@@ -32,9 +32,6 @@ _WEIGHTS = {
     "async_mutex": 5,
     "async_snoozing": 3,
     "async_block": 2,
-}
-#: The same, for the tasks that the released package cannot run.
-_NEW_WEIGHTS = {
     "poison": 0.3,
     "late_to_store": 6,
     "early_to_store": 6,
@@ -44,12 +41,12 @@ _NEW_WEIGHTS = {
     "fair_alone": 4,
     "fair_at_db": 4,
 }
-TASKS = (*_WEIGHTS, *_NEW_WEIGHTS, "long", "large", "documents")
+TASKS = (*_WEIGHTS, "long", "large", "documents")
 
 
 class Load:
-    def __init__(self, site, machines, random, lease, without=()):
-        self._site, self._machines, self._random, self._lease = site, machines, random, lease
+    def __init__(self, site, random, lease, without=()):
+        self._site, self._random, self._lease = site, random, lease
         self._without = without
         self._runs = []
         self._known_calls = set()
@@ -79,10 +76,8 @@ class Load:
 
     def _next_call(self):
         random = self._random
-        has_new_workers = not all(machine.is_released for machine in self._machines)
-        weights = {**_WEIGHTS, **(_NEW_WEIGHTS if has_new_workers else {})}
-        names = [name for name in weights if name not in self._without]
-        name = random.choices(names, [weights[name] for name in names])[0]
+        names = [name for name in _WEIGHTS if name not in self._without]
+        name = random.choices(names, [_WEIGHTS[name] for name in names])[0]
         key, seconds = random.randrange(12), random.choice([0, 0, 0.002, 0.01, 0.03])
         # A fault seldom meets a short call while it runs.
         if random.random() < 0.02:
@@ -103,10 +98,8 @@ class Load:
         return name, key, seconds, {}
 
     def _queue(self, name):
-        if name in _NEW_WEIGHTS:
-            # On any other pool than prefork, killing its process would kill the worker.
-            return NEW_PREFORK_QUEUE if name == "poison" else NEW_QUEUE
-        return PREFORK_QUEUE if self._random.random() < 0.2 else DEFAULT_QUEUE
+        # On any other pool than prefork, a call that killed its process would kill the worker.
+        return PREFORK_QUEUE if name == "poison" or self._random.random() < 0.2 else DEFAULT_QUEUE
 
     def _send_merged(self, rule, key, seconds):
         since = time.monotonic()
@@ -138,8 +131,7 @@ class Load:
         self._submit(self._site.tasks.pipeline, items, run_id)
         for item in items:
             journal.write("item", call=item, steps=[f"{item}/fetch", f"{item}/digest"], value=item)
-        # The docs ask for every worker to be upgraded before a pipeline splits its items.
-        if "documents" in self._without or any(machine.is_released for machine in self._machines):
+        if "documents" in self._without:
             return
         run_id = f"run-{len(self._runs)}"
         documents = [[f"{run_id}.{n}", count] for n, count in enumerate(PAGES_OF_DOCUMENTS)]

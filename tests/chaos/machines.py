@@ -14,9 +14,8 @@ from tests.harness import Proxy, wait_until
 
 POOL_SIZE = 6
 
-#: Every worker consumes the first. The others are for prefork workers, for workers on today's code,
-#: and for workers that are both. Each machine also has a queue of its own name.
-DEFAULT_QUEUE, PREFORK_QUEUE, NEW_QUEUE, NEW_PREFORK_QUEUE = "celery", "prefork", "new", "both"
+#: Every worker consumes the first. Each machine also has a queue of its own name.
+DEFAULT_QUEUE, PREFORK_QUEUE = "celery", "prefork"
 
 
 class Link:
@@ -50,10 +49,9 @@ class Link:
 class Machine(Link):
     """A place where one worker runs at a time."""
 
-    def __init__(self, name, site, store, pool, is_released):
+    def __init__(self, name, site, store, pool):
         super().__init__(store)
         self.name, self._site, self.pool = name, site, pool
-        self.is_released = is_released
         self._generation = 0
 
     def start(self):
@@ -61,16 +59,13 @@ class Machine(Link):
         self._queues = [self.name, DEFAULT_QUEUE]
         if self.pool == "prefork":
             self._queues.append(PREFORK_QUEUE)
-        if not self.is_released:
-            self._queues += [NEW_QUEUE, *([NEW_PREFORK_QUEUE] if self.pool == "prefork" else [])]
         self.worker = self._site.start_worker(
             "--loglevel=WARNING",
             name=f"{self.name}-{self._generation}",
-            pool="threads" if self.pool == "asyncio" and self.is_released else self.pool,
+            pool=self.pool,
             concurrency=POOL_SIZE,
             queues=self._queues,
             settings={"antflow_store_url": self.proxy.url},
-            released=self.is_released,
             wait=False,
         )
         journal.write("worker", worker=self.worker.name, queues=self._queues)
@@ -102,11 +97,6 @@ class Machine(Link):
 
     def stop_warm(self, _):
         self.worker.stop(wait=False)
-        self._replace_once_stopped()
-
-    def upgrade(self, _):
-        self.worker.stop(wait=False)
-        self.is_released = False
         self._replace_once_stopped()
 
     def stop_cold(self, _):

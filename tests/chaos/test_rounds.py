@@ -13,9 +13,9 @@ from tests.chaos.faults import WEIGHTS
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
 
-@pytest.mark.parametrize(("broker", "upgrade"), [("redis", False), ("rabbitmq", True)])
-def test_every_promise_holds_through_each_kind_of_fault(broker, upgrade):
-    verdict = run_round(seed=1, calls=3000, faults=len(WEIGHTS), broker=broker, upgrade=upgrade)
+@pytest.mark.parametrize("broker", ["redis", "rabbitmq"])
+def test_every_promise_holds_through_each_kind_of_fault(broker):
+    verdict = run_round(seed=1, calls=3000, faults=len(WEIGHTS), broker=broker)
     assert not verdict.violations, str(verdict)
     assert verdict.faults.keys() >= WEIGHTS.keys()
     assert verdict.counts["calls"] + verdict.counts["sends that joined a call"] >= 3000

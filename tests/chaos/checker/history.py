@@ -3,7 +3,7 @@
 import collections
 
 #: These leave every worker alive and in touch, so they excuse nothing.
-_HARMLESS = {"flush_scripts", "stop_warm", "upgrade", "cancel_consumer"}
+_HARMLESS = {"flush_scripts", "stop_warm", "cancel_consumer"}
 
 
 class History:

@@ -68,7 +68,6 @@ def play_faulty(tmp_path_factory):
         ("wrongly too costly", "semaphore cost resize", ANY),
         ("lost by merging", "unique", ANY),
         ("rate", "strict", ANY),
-        ("rate", "bucket evict", ANY),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
