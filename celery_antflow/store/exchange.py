@@ -78,7 +78,9 @@ class ExchangeClient:
                 self.needs_audit = True
             on_wake()
 
-        self.lease.start()
+        # The first exchange opens the lease, and imports what a connection needs. Under gevent 24,
+        # a greenlet that waits for an import by the lease's real thread is never woken.
+        self.lease.start(delay=self.lease.interval)
         inbox.listen(self.lease, on_news)
 
     def has_subscribed(self, subscription: Subscription) -> bool:

@@ -55,7 +55,9 @@ class Gate:
 
     def open(self) -> None:
         with self.driver.lock:
-            self.session = self._last_session = Session(self._consumer, self._worker, self.slots)
+            self.session = self._last_session = Session(
+                self._consumer, self._worker, self.slots, self.exchanges.client, self.driver.wake
+            )
 
     def close(self) -> None:
         with self.driver.lock:
@@ -194,17 +196,10 @@ class Gate:
             self.outbox.give_back(call, leave)
 
     def _settle_with_broker(self) -> None:
-        if not (session := self.session):
-            return
-        is_stuck = self._dispatcher.exchange is Exchange.OVERDUE or self.outbox.next_offer
-        unentered = len(session.intake) + self.exchanges.arrivals_on_their_way
-        withheld = session.window.withheld(
-            time.monotonic(),
-            pool_size=self.slots.size,
-            running=0 if session.receipts.prefetch.counts_running_calls else self.slots.acks_late,
-            stuck=unentered if is_stuck else 0,
-        )
-        session.receipts.settle(withheld)
+        if session := self.session:
+            is_stuck = self._dispatcher.exchange is Exchange.OVERDUE or self.outbox.next_offer
+            on_their_way = self.exchanges.arrivals_on_their_way
+            session.settle(is_stuck=bool(is_stuck), on_their_way=on_their_way)
 
     def _plan_next_turn(self) -> None:
         if self._dispatcher.has_decision(self._free_slots(), has_changes=self._has_changes()):
@@ -213,10 +208,6 @@ class Gate:
             self.driver.wake_in(0.01)
         deadlines = [None if self.outbox.may_enter else self.outbox.next_offer]
         if session := self.session:
-            deadlines += (
-                session.receipts.next_deadline,
-                session.window.broker_turn_ends,
-                session.rates.next_token,
-            )
+            deadlines += (*session.deadlines, session.rates.next_token)
         for deadline in filter(None, deadlines):
             self.driver.wake_in(deadline - time.monotonic())

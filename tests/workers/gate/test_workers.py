@@ -110,7 +110,7 @@ def test_calls_that_beat_fires_at_a_busy_mutex_wait_skip_or_keep_the_latest(make
 
 def test_a_worker_with_no_store_refuses_to_start(make_site):
     site = make_site("gate")
-    settings = {"broker_url": "memory://", "result_backend": None}
+    settings = {"broker_url": "filesystem://", "result_backend": None}
     worker = site.start_worker(settings=settings, wait=False)
     assert worker.wait() != 0
     assert "Set antflow_store_url" in worker.log
