@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
 import inspect
 import uuid
@@ -12,6 +11,7 @@ from typing import Any, cast
 
 from celery import chain
 
+from celery_antflow.aio.client.twins import Steps, async_twin, blocking, is_loop_running, waiting
 from celery_antflow.compat.apps import current_app, is_waiting_forbidden
 from celery_antflow.errors import AntflowError, ConfigurationError
 from celery_antflow.limits.needs import check_name
@@ -66,7 +66,7 @@ class Pipeline:
 
         In a running event loop it is `arun`, and must be awaited.
         """
-        if _is_in_event_loop():
+        if is_loop_running():
             return cast("list[PipelineResult]", self.arun(items, progress=progress))
         return sorted(self._stream(items, progress, "run"), key=attrgetter("index"))
 
@@ -84,7 +84,7 @@ class Pipeline:
 
         In a running event loop it is `astream`, and is read with `async for`.
         """
-        if _is_in_event_loop():
+        if is_loop_running():
             results = self.astream(items, progress=progress)
             return cast("Generator[PipelineResult, None, None]", results)
         return self._stream(items, progress, "stream")
@@ -97,18 +97,23 @@ class Pipeline:
             _check_items(items)
         return async_stream.stream(self._launcher(None), items, progress=progress)
 
-    def submit(self, items: Iterable[Any], *, run_id: str | None = None) -> Run:
+    @waiting
+    def submit(self, items: Iterable[Any], *, run_id: str | None = None) -> Steps[Run]:
         """Store all the items as a run that needs no client. The same `run_id` twice is one run."""
         _check_items(items)
         launcher = self._launcher(run_id)
-        inputs.submit(launcher, items)
+        yield from inputs.submit(launcher, items)
         return Run(launcher)
 
+    @blocking
     def attach(self, run_id: str) -> Run:
         """Return a run of this pipeline, in any process. Raises `AntflowError` if there is none."""
         launcher = self._launcher(check_name(run_id, "run_id"))
         read(launcher)
         return Run(launcher)
+
+    asubmit = async_twin(submit)
+    aattach = async_twin(attach)
 
     def s(self, *args: Any, **kwargs: Any) -> Any:
         """Return one item as a Celery chain, which takes the same limits as runs do."""
@@ -175,11 +180,3 @@ def _check_may_block(app: Any, method: str) -> None:
             f"{method}() in a task holds a pool process that the pipeline may need. Use submit() "
             "with on_complete, or else celery.result.allow_join_result()."
         )
-
-
-def _is_in_event_loop() -> bool:
-    try:
-        asyncio.get_running_loop()
-    except RuntimeError:
-        return False
-    return True

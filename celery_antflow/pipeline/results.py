@@ -83,6 +83,8 @@ class RunStats:
     #: The client of `run` or `stream` died before it had read all its input.
     is_cut_short: bool
     stages: Mapping[str, StageStats]
+    #: It was cancelled, and some of its tasks still run.
+    is_cancelling: bool = False
 
 
 def stats_of(run: Mapping[str, Any]) -> RunStats:
@@ -95,6 +97,7 @@ def stats_of(run: Mapping[str, Any]) -> RunStats:
         is_done=run["done"],
         is_cut_short=run["done"] and not run.get("sealed"),
         stages=_stages_of(run),
+        is_cancelling=bool(run.get("stopped")) and not run["done"],
     )
 
 

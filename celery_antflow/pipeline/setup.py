@@ -2,20 +2,52 @@
 
 from __future__ import annotations
 
+from typing import Any
+
+from celery_antflow.compat.apps import current_app
 from celery_antflow.pipeline.client.eager import limit_applied_steps
+from celery_antflow.pipeline.definition.signatures import register_functions
+from celery_antflow.pipeline.definition.step import JOIN_TASK, SPLIT_TASK
 from celery_antflow.pipeline.step_calls import amend_record
+from celery_antflow.pipeline.worker import splitting
 from celery_antflow.pipeline.worker.backend import skip_intermediate_results
 from celery_antflow.pipeline.worker.pool_hint import hint_at_asyncio_pool
-from celery_antflow.pipeline.worker.splitting import register_tasks
 from celery_antflow.pipeline.worker.successors import hand_over_steps
 from celery_antflow.worker import hooks
 
+# An app's own time limits are meant for its code, and storing 100,000 parts takes about a minute.
+_LONG = {"time_limit": 3600, "soft_time_limit": 3600}
+_OWN_TASKS = (
+    (SPLIT_TASK, splitting.split, _LONG),
+    (JOIN_TASK, splitting.join, _LONG),
+)
 
-def install_pipeline_support() -> None:
+
+def install_pipeline_support(app: Any = None) -> None:
+    app = app or current_app()
     hand_over_steps()
     skip_intermediate_results()
-    register_tasks()
     limit_applied_steps()
     if amend_record not in hooks.before_enter:
         hooks.before_enter.append(amend_record)
         hooks.before_start.append(hint_at_asyncio_pool)
+    if app.finalized:
+        _register_tasks(app)
+    else:
+        app.on_after_finalize.connect(_register_tasks)
+
+
+def _register_tasks(sender: Any, **_: object) -> None:
+    """`shared_task` would not do: Celery's test fixtures forget such tasks between two tests."""
+    for name, function, options in _OWN_TASKS:
+        sender.task(
+            name=name,
+            bind=True,
+            shared=False,
+            ignore_result=True,
+            acks_late=True,
+            reject_on_worker_lost=True,
+            retry_on_worker_lost=False,
+            **options,
+        )(function)
+    register_functions(sender)

@@ -15,7 +15,7 @@ from celery_antflow.send.calls import note_eta, record_call
 from celery_antflow.send.capture import Captured, Catcher
 from celery_antflow.store import records, runs
 from celery_antflow.store.protocol import CallRecord, NeedRecord
-from celery_antflow.tasks.plans import is_limited
+from celery_antflow.tasks.plans import plan_for
 
 
 def capture(
@@ -52,16 +52,30 @@ def call_of(
     message = captured.open()
     task = app.tasks.get(message.headers["task"], app.Task)
     request = Request(message, app=app, task=task)
-    route = route_of(app, captured.queue)
-    record = record_call(request, captured.packed, route, Plan(), is_amqp=captured.is_amqp)
-    record["unplanned"] = True
-    if task is app.Task or is_limited(task, message.headers):
+    plan, route = _plan_of(request), route_of(app, captured.queue)
+    record = record_call(request, captured.packed, route, plan or Plan(), is_amqp=captured.is_amqp)
+    if plan is None:
         # The first worker to claim it only plans it, so that worker's death should not fail it.
-        record["acks_late"] = True
+        record["unplanned"] = record["acks_late"] = True
+    if any(need.get("per_group") for need in record["needs"]):
+        record["any_group"] = True
     note_eta(request, record)
     if step:
         add_step(record, step, after)
     return runs.Call(record, captured.packed)
+
+
+def _plan_of(request: Any) -> Plan | None:
+    """Return the task's own limits, or None if a worker must work them out."""
+    task = request.task
+    # Only a worker knows whether it applies Celery's `rate_limit`.
+    if task is request.app.Task or task.rate_limit:
+        return None
+    try:
+        return plan_for(task, request.args, request.kwargs, request.request_dict, "default")
+    except Exception:
+        # If the worker meets the same error, it fails this step, and not the one that sends it.
+        return None
 
 
 def route_of(app: Any, queue: str) -> str:

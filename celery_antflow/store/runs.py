@@ -192,21 +192,30 @@ def report_step(
 
 
 class News:
-    """Waits for a run to change, on a connection of its own so that nobody queues behind it."""
+    """Waits for runs to change, on a connection of its own so that nobody queues behind it."""
 
-    def __init__(self, store: Store, run_id: str) -> None:
+    def __init__(self, store: Store) -> None:
+        self._store = store
         self._connection = store.connection(timeout=5)
-        self._key = store.key(f"run-news:{run_id}")
         read_timeout = store.settings.store_options.get("socket_timeout") or float("inf")
         self._longest = min(_LONGEST_BLOCK_SECONDS, read_timeout / 2)
 
-    def wait(self, run: Record, seconds: float) -> None:
-        """Return once there is news since `run` was read, or within about a second."""
-        block = max(1, int(min(seconds, self._longest) * 1000))
-        last_seen = run.get("news", "0-0")
+    def wait(self, read: Iterable[Record], seconds: float) -> set[str]:
+        """Return the ids of the runs with news since they were `read`. Waits a second at most."""
+        block, prefix = (
+            max(1, int(min(seconds, self._longest) * 1000)),
+            self._store.key("run-news:"),
+        )
+        # Of a run that is listed twice, the older reading counts.
+        seen = ((prefix + run["id"], run.get("news", "0-0")) for run in read)
+        last_seen = dict(sorted(seen, key=lambda pair: [-int(n) for n in pair[1].split("-")]))
         # The caller reads the run next, and that read reports a store that is away.
         with contextlib.suppress(StoreUnavailable):
-            self._connection.execute("XREAD", "BLOCK", block, "STREAMS", self._key, last_seen)
+            streams = self._connection.execute(
+                "XREAD", "BLOCK", block, "STREAMS", *last_seen, *last_seen.values()
+            )
+            return {key.decode().removeprefix(prefix) for key in dict(streams or ())}
+        return set()
 
     def close(self) -> None:
         self._connection.close()

@@ -7,17 +7,20 @@ import itertools
 import math
 import threading
 import time
-from collections.abc import Generator, Iterable, Iterator, Sized
-from typing import Any
+from collections.abc import Callable, Generator, Iterable, Iterator, Sized
+from typing import Any, TypeVar
 
 from kombu.exceptions import EncodeError
 
+from celery_antflow.aio.client.twins import Pause, Steps, block_on
 from celery_antflow.errors import ConfigurationError, StoreUnavailable
 from celery_antflow.pipeline.client.launcher import Launcher
 from celery_antflow.pipeline.client.progress import REFRESH_SECONDS, Display
 from celery_antflow.pipeline.client.run import check_owner, read, result_of, through_outage
 from celery_antflow.pipeline.results import PipelineResult, stats_of
 from celery_antflow.store import runs
+
+_T = TypeVar("_T")
 
 #: Feeding stops after this long, so that results are read meanwhile.
 _LONGEST_FEEDING = 0.05
@@ -29,7 +32,7 @@ class NotYet(Exception):
     """Raised by an input whose next item has not come, so that results are read meanwhile."""
 
 
-def submit(launcher: Launcher, items: Iterable[Any]) -> None:
+def submit(launcher: Launcher, items: Iterable[Any]) -> Steps[None]:
     """Store every item, and only then let them start.
 
     If another `submit` with the same run id has stored some of the items, this one adds the rest.
@@ -45,6 +48,7 @@ def submit(launcher: Launcher, items: Iterable[Any]) -> None:
         for batch in runs.batches(_stored_entries(launcher, unstored), launcher.batch_size):
             if _fill(launcher, batch, attend=alive_for).get("sealed"):
                 return
+            yield Pause(0)  # A long input must not keep a thread from the other coroutines.
     except StoreUnavailable:
         raise
     except BaseException:
@@ -98,9 +102,7 @@ class Stream:
         ]
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._sending_heartbeats())
-            news = stack.enter_context(
-                contextlib.closing(runs.News(launcher.store, launcher.run_id))
-            )
+            news = stack.enter_context(contextlib.closing(runs.News(launcher.store)))
             if self._display:
                 stack.callback(self._display.close)
             cursor = 0
@@ -115,7 +117,7 @@ class Stream:
                 if page.is_last and run["done"] and run.get("sealed"):
                     break
                 if page.is_last and not self._room(run):
-                    news.wait(run, REFRESH_SECONDS if self._display else math.inf)
+                    news.wait([run], REFRESH_SECONDS if self._display else math.inf)
                     if self._is_busy(run):
                         time.sleep(_GATHERING_SECONDS)
         # Any items that are left were sent after the run was cancelled, and were never stored.
@@ -155,13 +157,13 @@ class Stream:
             room -= count
 
     def _send(self, entries: list[runs.Entry], **changes: Any) -> None:
-        through_outage(lambda: _fill(self._launcher, entries, **changes), self._given_up.is_set)
+        self._patiently(lambda: _fill(self._launcher, entries, **changes))
 
     def _read(self, cursor: int) -> runs.Page:
-        launcher = self._launcher
-        return through_outage(
-            lambda: read(launcher, "ended", cursor, ["payload"]), self._given_up.is_set
-        )
+        return self._patiently(lambda: read(self._launcher, "ended", cursor, ["payload"]))
+
+    def _patiently(self, attempt: Callable[[], _T]) -> _T:
+        return block_on(through_outage(attempt, self._given_up.is_set))
 
     def _entry(self, index: int, item: Any) -> runs.Entry:
         try:

@@ -10,6 +10,7 @@ from typing import Any, Protocol
 from celery_antflow.apps import store_for
 from celery_antflow.errors import AntflowError, StoreUnavailable
 from celery_antflow.pipeline.definition.step import Step
+from celery_antflow.pipeline.results import stats_of
 from celery_antflow.pipeline.step_calls import call_of
 from celery_antflow.send import envelope
 from celery_antflow.send.capture import Captured, queue_of
@@ -46,8 +47,7 @@ def retry_failed(app: Any, run_id: str) -> int:
 
 def retry(source: Source) -> int:
     store, run_id = source.store, source.run_id
-    run = runs.require(store, run_id).run
-    if run.get("stopped") and not run["done"]:
+    if stats_of(runs.require(store, run_id).run).is_cancelling:
         raise AntflowError(f"Run {run_id!r} is being cancelled; retry once it is done.")
     count, callback = 0, source.callback()
     # The first items may end before the last is back, and the run must not count as done then.

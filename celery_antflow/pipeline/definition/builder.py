@@ -101,8 +101,7 @@ def build_links(app: Any, name: str, stages: Sequence[Stage], *, in_run: bool) -
 
 def _steps(app: Any, name: str, stages: Sequence[Stage], in_run: bool) -> Iterator[Link]:
     of_parts = stages_of_parts(stages)
-    splits = any(stage.fan_out for stage in stages)
-    common = Step(name, "", 0, 0, 0, in_run=in_run, pipeline_splits=splits)
+    common = Step(name, "", 0, 0, 0, in_run=in_run)
     for position, stage in enumerate(stages):
         base = _step_in(common, stages, position, of_parts)
         if stage in of_parts:

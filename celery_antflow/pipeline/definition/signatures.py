@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import functools
 import inspect
+import sys
+from collections.abc import Callable
 from typing import Any
 
 from celery import Task
@@ -14,7 +15,8 @@ from celery_antflow.errors import ConfigurationError
 from celery_antflow.tasks.decorator import register_function
 from celery_antflow.tasks.limits_header import move_limits_to_headers
 
-_register_once = functools.cache(register_function)
+#: The shared task of each function that a stage was given.
+_tasks: dict[Callable[..., Any], Any] = {}
 
 
 def as_task(given: object) -> Any:
@@ -34,7 +36,18 @@ def as_task(given: object) -> Any:
         raise ConfigurationError(
             f"{given!r} is not a task, a signature or a module-level function."
         )
-    return _register_once(given)
+    if given not in _tasks:
+        _tasks[given] = register_function(given)
+    return _tasks[given]
+
+
+def register_functions(app: Any) -> None:
+    """Give a finalized app any of the stages' functions that it lacks."""
+    for function in _tasks:
+        name, module = function.__name__, function.__module__
+        is_current = getattr(sys.modules.get(module), name, None) is function
+        if is_current and app.gen_task_name(name, module) not in app.tasks:
+            register_function(function, app=app, shared=False)
 
 
 def signature_of(task: Any) -> Any:

@@ -19,8 +19,8 @@ SPLIT_TASK, JOIN_TASK = "celery_antflow.split", "celery_antflow.join"
 #: Whether a step is one of the user's tasks, or one of the two that split an item and join it.
 Role = Literal["task", "split", "join"]
 
-# Releases that know no splits refuse a header of the second format.
-_FORMAT, _FORMAT_WITH_SPLITS = 1, 2
+#: Stored headers may also say 2, which is read in the same way.
+_FORMAT = 1
 
 
 @dataclass(frozen=True)
@@ -48,8 +48,6 @@ class Step:
     #: Set once the task has replaced itself: the id of the task that ends the step.
     last_task_id: str | None = None
     role: Role = "task"
-    #: Some stage of the pipeline has `fan_out`.
-    pipeline_splits: bool = False
     #: The step works on a part of an item.
     of_parts: bool = False
     #: In a splitting stage: the reserving stages of the parts, like `reserves`.
@@ -75,9 +73,8 @@ class Step:
             each.name: value for each in dataclasses.fields(self)
             if (value := getattr(self, each.name)) and value != each.default
         }  # fmt: skip
-        version = _FORMAT_WITH_SPLITS if self.pipeline_splits else _FORMAT
         return json.dumps(
-            {"format": version, "workers": self.workers, **given}, separators=(",", ":")
+            {"format": _FORMAT, "workers": self.workers, **given}, separators=(",", ":")
         )
 
     @property
@@ -142,11 +139,10 @@ def _parse(header: str) -> Step:
         counts = [step.number, step.stage_number, step.attempts, *(need.size for need in needs)]
         is_sound = all(type(count) is int and count > 0 for count in counts) and step.wait >= 0
         is_sound = is_sound and (step.place is not None or step.role == "join")
-        if is_sound and step.limits_inside and fields["format"] in (_FORMAT, _FORMAT_WITH_SPLITS):
+        if is_sound and step.limits_inside and fields["format"] in (_FORMAT, 2):
             return step
     except (ValueError, TypeError, KeyError, AttributeError):
         pass
     raise ConfigurationError(
-        f"This release of celery-antflow cannot read the header {STAGE_HEADER}={header[:200]!r}. "
-        "Only a Pipeline sets it; upgrade workers before senders."
+        f"The header {STAGE_HEADER}={header[:200]!r} cannot be read. Only a Pipeline may set it."
     )

@@ -65,11 +65,7 @@ class RunningStep:
             try:
                 return attempt()
             except StoreUnavailable as error:
-                is_too_late = (
-                    self.request.antflow_permit.lost
-                    and outage.duration > store_for(self.app).settings.lease
-                )
-                if is_too_late or not self.may_wait:
+                if not self.may_wait:
                     raise
                 time.sleep(outage.note(error))
 

@@ -10,37 +10,19 @@ import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from celery import Task, shared_task
+from celery import Task
 from celery.exceptions import Ignore
 
 from celery_antflow.apps import store_for
 from celery_antflow.pipeline import payloads
-from celery_antflow.pipeline.definition.step import JOIN_TASK, SPLIT_TASK, Link, Step
+from celery_antflow.pipeline.definition.step import Link, Step
 from celery_antflow.pipeline.parts import check_parts
 from celery_antflow.pipeline.step_calls import call_of, capture, place_record
 from celery_antflow.pipeline.worker.running import RunningStep, running_step
 from celery_antflow.store import parts, runs
 
-# An app's own time limits are meant for its tasks, and storing 100,000 parts takes about a minute.
-_TIME_LIMIT = 3600
 
-
-@functools.cache
-def register_tasks() -> None:
-    for name, function in ((SPLIT_TASK, _split), (JOIN_TASK, _join)):
-        shared_task(
-            name=name,
-            bind=True,
-            ignore_result=True,
-            acks_late=True,
-            reject_on_worker_lost=True,
-            retry_on_worker_lost=False,
-            time_limit=_TIME_LIMIT,
-            soft_time_limit=_TIME_LIMIT,
-        )(function)
-
-
-def _split(task: Task, value: Any) -> Any:
+def split(task: Task, value: Any) -> Any:
     """Store a call for each element of `value`, and the call that will join their values."""
     running = running_step(task.request)
     if running is None:
@@ -89,7 +71,7 @@ def _store(running: RunningStep, unstored: Iterator[parts.Part], count: int) -> 
             return
 
 
-def _join(task: Task, _: object) -> list[Any]:
+def join(task: Task, _: object) -> list[Any]:
     """Return the values of the item's parts, in order."""
     running = running_step(task.request)
     if running is None:

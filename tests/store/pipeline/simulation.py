@@ -61,8 +61,7 @@ class Simulation:
     def perform(self, worker, call_id):
         """Do what the process that runs the call would, short of leaving."""
         item = self.rig.record(call_id)["item"]
-        # A call that the released Lua entered for a part belongs to no run.
-        if "staged" in item or not ("run" in item or "part" in item):
+        if "staged" in item:
             return
         step = self.steps[item["step"] - 1]
         owner = {"id": call_id, "token": worker.running[call_id]["token"]}

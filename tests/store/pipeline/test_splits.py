@@ -6,16 +6,14 @@ import pytest
 
 from celery_antflow.store import runs
 from tests.store.conftest import (  # noqa: F401
-    as_released,
     make_rig,
     memory_rig,
     redis_rig,
-    released_lua,
     rig,
     shared_redis,
 )
 from tests.store.pipeline.simulation import Simulation, stage
-from tests.store.rig import BEAT, HOUR, LEASE
+from tests.store.rig import HOUR
 
 
 @pytest.fixture
@@ -122,59 +120,6 @@ def test_a_cancel_at_any_moment_ends_every_item(simulate, seed):
     assert len(simulation.outcomes()) == 4
     if not simulation.stats().failed:
         assert simulation.kept_fields() <= {"outcome", "payload"}
-
-
-def kill_worker_before_a_released_process(simulation, worker, as_released):  # noqa: F811
-    """Have the released Lua, and nothing newer, clear up after the worker."""
-    rig = simulation.rig  # noqa: F811
-    worker.die()
-    with as_released():
-        survivor = rig.process()
-        rig.advance(2 * LEASE)
-    survivor.close()
-
-
-@pytest.mark.parametrize("seed", range(20))
-def test_parts_that_a_released_worker_drops_fail_and_can_be_retried(simulate, as_released, seed):  # noqa: F811
-    rng = random.Random(seed)
-    simulation = simulate(random_stages(rng), parts_of=lambda _: 4, is_late=False)
-    rig, worker = simulation.rig, simulation.rig.worker(slots=3)  # noqa: F811
-    simulation.submit(3)
-
-    def running_parts():
-        rig.settle()
-        return [call_id for call_id in worker.running if "part" in rig.record(call_id)["item"]]
-
-    while not (parts := running_parts()) and worker.running:
-        simulation.finish(worker, rng.choice(list(worker.running)))
-    if parts and rng.random() < 0.5:
-        simulation.perform(worker, parts[0])
-    kill_worker_before_a_released_process(simulation, worker, as_released)
-
-    rig.worker(slots=3)
-    rig.advance(BEAT)
-    simulation.finish_all()
-    stats = simulation.stats()
-    assert stats.is_done and bool(stats.failed) == bool(parts), stats
-    assert {each["fate"] for each in simulation.outcomes() if each["state"] == "failed"} <= {"lost"}
-    simulation.retry_failed()
-    simulation.finish_all()
-    assert simulation.stats().succeeded == 3
-    assert_ends_clean(simulation)
-
-
-def test_a_released_client_can_cancel_a_run_that_has_split(simulate, as_released):  # noqa: F811
-    stages = [stage("split", 1, fan_out=True), stage("read", 1, queue_capacity=3)]
-    simulation = simulate(stages, parts_of=lambda _: 9)
-    worker = simulation.rig.worker()
-    simulation.submit(2)
-    finish_steps(simulation, worker, 1)
-    with as_released():
-        runs.stop(simulation.store, "r", "all")
-    simulation.rig.advance(BEAT)
-    simulation.finish_all()
-    assert simulation.stats().cancelled == 2
-    assert_ends_clean(simulation)
 
 
 def finish_steps(simulation, worker, stage_number):

@@ -2,6 +2,8 @@ import sys
 
 import pytest
 
+from celery_antflow import apps
+from celery_antflow.store.redis.memory import forget_memory
 from tests.harness import Site, latch
 
 
@@ -26,3 +28,15 @@ def site(shared_site, monkeypatch):
 @pytest.fixture
 def tasks(site):
     return site.tasks
+
+
+@pytest.fixture(params=["workers", "eager"])
+def either(request, make_site):
+    """A site with workers, and then one in eager mode."""
+    if request.param == "workers":
+        yield request.getfixturevalue("site")
+        return
+    site = make_site("stages", task_always_eager=True, broker_url="memory://", result_backend=None)
+    yield site
+    apps.forget(site.app)
+    forget_memory("memory://")

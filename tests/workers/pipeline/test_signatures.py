@@ -57,6 +57,6 @@ def test_a_key_that_cannot_be_computed_fails_the_chain(tasks):
 
 @pytest.mark.parametrize("header", ["{", "[]", '{"format":2}', 7])
 def test_a_malformed_header_fails_that_call_alone(tasks, header):
-    with pytest.raises(ConfigurationError, match="cannot read the header"):
+    with pytest.raises(ConfigurationError, match="cannot be read"):
         tasks.add.apply_async((1,), headers={"antflow_stage": header}).get(timeout=30)
     assert tasks.add.delay(1).get(timeout=30) == 2

@@ -3,25 +3,12 @@
 import pytest
 from celery.exceptions import TaskRevokedError
 
-from celery_antflow import ConfigurationError, Pipeline, Stage, apps, control
+from celery_antflow import ConfigurationError, Pipeline, Stage, control
 from celery_antflow.pipeline.client.retries import retry_failed
-from celery_antflow.store.redis.connection import forget_memory
 from tests.harness import latch, stays, wait_until
 
 # A stage registers its functions on every app, the shared site's too.
 pytestmark = pytest.mark.filterwarnings("ignore:Task name .* is already registered")
-
-
-@pytest.fixture(params=["workers", "eager"])
-def either(request, make_site):
-    """A site with workers, and then one in eager mode."""
-    if request.param == "workers":
-        yield request.getfixturevalue("site")
-        return
-    site = make_site("stages", task_always_eager=True, broker_url="memory://", result_backend=None)
-    yield site
-    apps.forget(site.app)
-    forget_memory("memory://")
 
 
 def splitting(tasks, *later, **options):
