@@ -77,4 +77,5 @@ def notes(limit: LimitStatus) -> str:
 def progress(run: RunStats) -> str:
     ends = {"failed": run.failed, "cancelled": run.cancelled}
     others = "".join(f", {count:,} {end}" for end, count in ends.items() if count)
-    return f"{run.succeeded:,} of {run.total:,} succeeded{others}{'; done' if run.is_done else ''}"
+    state = "; done" if run.is_done else "; being cancelled" if run.is_cancelling else ""
+    return f"{run.succeeded:,} of {run.total:,} succeeded{others}{state}"

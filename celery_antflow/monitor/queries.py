@@ -10,6 +10,7 @@ from uuid import UUID
 from celery import Celery
 from celery.app import app_or_default
 
+from celery_antflow.aio.client.twins import async_twin, blocking
 from celery_antflow.apps import store_for
 from celery_antflow.errors import ConfigurationError
 from celery_antflow.monitor.call_listing import CallListing
@@ -25,6 +26,7 @@ def overview_of(app: Celery | None) -> Overview:
     return Overview(store_for(app_or_default(app)))
 
 
+@blocking
 def status(task_id: str | UUID, *, app: Celery | None = None) -> CallStatus | None:
     """Return a call's state and what it waits for, or None if the store does not hold it.
 
@@ -34,6 +36,9 @@ def status(task_id: str | UUID, *, app: Celery | None = None) -> CallStatus | No
     # A retry has the same task id, and can enter the store before the earlier attempt has left it.
     newest = max(calls, key=lambda call: (not call.get("hold"), call["rank"]), default=None)
     return None if newest is None else CallStatus.from_record(newest)
+
+
+astatus = async_twin(status)
 
 
 def limits(

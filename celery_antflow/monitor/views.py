@@ -12,6 +12,15 @@ from celery_antflow.store.records import queue_of
 
 State = Literal["pending", "running", "snoozed"]
 
+#: For each reason to sleep, what a call says, given when it wakes.
+_ASLEEP = {
+    "snooze": "Snoozed until {}",
+    "debounce": "Debounced until {}, unless another send moves that",
+    "delay": "Delayed until {} by its countdown or eta",
+    "retry": "Waiting until {} to be retried",
+    "batch": "Gathering a batch until {} at the latest",
+}
+
 
 @dataclass(frozen=True)
 class CallStatus:
@@ -43,6 +52,17 @@ class CallStatus:
     fair_weight: float | None = None
     #: Set where the holder of a stage's place is no call, but an item in this many parts.
     parts: int | None = None
+    #: Whether its code has begun. A call can also sleep before that, as when it is debounced.
+    has_started: bool = False
+    #: When a call that sleeps will wake.
+    wakes: datetime | None = None
+    #: What it asks of `limit`, and whether that is more than the size that an operator has set.
+    cost: float | None = None
+    oversize: bool = False
+    #: Why it will never run, such as "revoked", until a worker has reported that to Celery.
+    fate: str | None = None
+    #: When the lease of its `worker` lapsed, until another worker takes the call back.
+    lost_since: datetime | None = None
 
     @classmethod
     def from_record(cls, call: Record) -> CallStatus:
@@ -62,6 +82,12 @@ class CallStatus:
             fair_key=call.get("fair", {}).get("key"),
             fair_weight=call.get("fair", {}).get("weight"),
             parts=call.get("parts"),
+            has_started=_has_started(call),
+            wakes=_moment_of(call, "wakes"),
+            cost=call.get("cost", 1) if "limit" in call else None,
+            oversize=call.get("oversize", False),
+            fate=call.get("fate"),
+            lost_since=_moment_of(call, "lapsed"),
         )
 
 
@@ -94,6 +120,8 @@ class LimitStatus:
     current_rate: float | None = None
     #: For an adaptive rate, its floor.
     min_rate: float | None = None
+    #: For a rate with a line: the seconds until it has room for the first call in it.
+    room_in: float | None = None
 
     @classmethod
     def from_record(cls, limit: Record) -> LimitStatus:
@@ -109,29 +137,52 @@ class LimitStatus:
             longest_wait=_seconds_since(limit["since"], limit) if "since" in limit else None,
             paused=limit.get("paused", False),
             override=limit.get("override"),
-            override_until=_moment(limit["expires"]) if "expires" in limit else None,
-            backoff_until=_moment(limit["resume_at"]) if "resume_at" in limit else None,
+            override_until=_moment_of(limit, "expires"),
+            backoff_until=_moment_of(limit, "resume_at"),
             current_rate=round(limit["rate"], 3) if "rate" in limit else None,
             min_rate=limit.get("min_rate"),
+            room_in=limit["room_in"] / 1000 if "room_in" in limit else None,
         )
+
+
+def _has_started(call: Record) -> bool:
+    if call["state"] == "snoozed":
+        return bool(call.get("sleep", "snooze") == "snooze")
+    return call["state"] == "running" or "hold" in call
 
 
 def _message(call: Record) -> str:
     if "fate" in call:
         return f"Dropped ({call['fate'].replace('_', ' ')}); a worker has yet to report it"
+    if "lapsed" in call:
+        return (
+            f"Lost: the lease of {call.get('node', 'its worker')} lapsed at "
+            f"{_written(call['lapsed'])}; a worker has yet to take it back"
+        )
     if "limit" in call:
-        return reasons.waiting_for_limit(call["limit"], call["size"], paused="paused" in call)
+        waiting = reasons.waiting_for_limit(call["limit"], call["size"], paused="paused" in call)
+        if call.get("oversize"):
+            return f"{waiting}; its cost of {call['cost']:g} is above the size that an operator set"
+        return waiting
     if call["state"] == "split":
         return f"Split into {call['parts']} parts, of which {call['unended']} have not ended"
     if call["state"] == "running":
         return f"Running on {call.get('node', 'a worker that is gone')}"
     if call["state"] == "snoozed":
-        return f"Snoozed until {_moment(call['wakes']):%Y-%m-%d %H:%M:%S} UTC"
+        return _ASLEEP[call.get("sleep", "snooze")].format(_written(call["wakes"]))
     return reasons.waiting_for_worker(queue_of(call["route"]))
 
 
 def _moment(milliseconds: float) -> datetime:
     return datetime.fromtimestamp(milliseconds / 1000, timezone.utc)
+
+
+def _moment_of(record: Record, field: str) -> datetime | None:
+    return _moment(record[field]) if field in record else None
+
+
+def _written(milliseconds: float) -> str:
+    return f"{_moment(milliseconds):%Y-%m-%d %H:%M:%S} UTC"
 
 
 def _seconds_since(milliseconds: float, record: Record) -> float:

@@ -7,7 +7,7 @@ from typing import Any
 import click
 from celery import Celery
 
-from celery_antflow.monitor import actions, cancellation, formatting, runs
+from celery_antflow.monitor import actions, cancellation, formatting, notices, runs
 from celery_antflow.monitor.cli.output import fail, note, say
 from celery_antflow.monitor.names import check_limit
 from celery_antflow.monitor.queries import overview_of
@@ -32,8 +32,7 @@ def set_limit(app: Celery, limit: str, size: float, lasts: str | None) -> None:
     """Give a limit a size that overrides the one in the code."""
     duration = None if lasts is None else formatting.parse_duration(lasts)
     actions.set_limit(limit, size, duration=duration, app=app)
-    lasting = f"for {formatting.duration(duration)}" if duration else "until it is reset"
-    say(f"{limit} is {formatting.number(size)} {lasting}.")
+    say(notices.resized(limit, size, duration, app))
     _note_if_unused(app, limit)
 
 
@@ -44,7 +43,7 @@ def reset_limit(app: Celery, limit: str) -> None:
     """Go back to the size in the code."""
     if not actions.reset_limit(limit, app=app):
         fail(f"No size was set under the name {limit}. `antflow limits` lists those that are.")
-    say(f"{limit} is reset.")
+    say(notices.reset(limit, app))
 
 
 @click.command()
@@ -64,7 +63,7 @@ def resume(app: Celery, limit: str) -> None:
     """Undo `pause`."""
     if not actions.resume(limit, app=app):
         fail(f"Nothing is paused under the name {limit}. `antflow limits` lists what is.")
-    say(f"{limit} is resumed.")
+    say(notices.resumed(limit, app))
 
 
 @click.command()
@@ -74,16 +73,10 @@ def resume(app: Celery, limit: str) -> None:
 def cancel(app: Celery, target: str, terminate: bool) -> None:
     """Drop a waiting call or a run, or end a stuck holder."""
     outcome = cancellation.cancel(target, terminate=terminate, app=app)
+    notice = notices.cancelled(target, outcome)
     if outcome == "running":
-        fail(f"{target} has started, and goes on. It will not be retried; --terminate kills it.")
-    say(
-        {
-            "run": f"Run {target} is cancelled.",
-            "dropped": f"{target} is cancelled.",
-            "terminating": f"The worker of {target} was told to kill it.",
-            "unknown": f"The store holds no call or run {target}. Workers were told to revoke it.",
-        }[outcome]
-    )
+        fail(f"{notice} --terminate kills it.")
+    say(notice)
 
 
 @click.command()

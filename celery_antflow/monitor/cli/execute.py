@@ -119,6 +119,9 @@ def _follow(app: Celery, result: AsyncResult, timeout: float | None) -> bool:
 
 def _give_up(app: Celery, task_id: str) -> str:
     call = status(task_id, app=app)
-    if (call and call.state != "pending") or cancel(task_id, app=app) == "running":
+    outcome = "running" if call and call.has_started else cancel(task_id, app=app)
+    if outcome == "ended":
+        return "The call has just ended."
+    if outcome == "running":
         return f"The call has started, and goes on. To end it: antflow cancel --terminate {task_id}"
     return "The call is cancelled." if call else "The call is revoked, unless it has started."

@@ -116,6 +116,8 @@ def _advice(found: Explanation) -> Iterator[str]:
     for call in found.calls:
         if call.fair_key is not None and call.position:
             yield f"It takes turns under the key {call.fair_key!r}, at weight {call.fair_weight:g}."
+        if call.oversize:
+            yield "Calls that fit go first, until that size is raised, is reset or runs out."
     if found.cycle:
         cycle = " -> ".join((*found.cycle, found.cycle[0]))
         yield f"Holders wait for one another: {cycle}. If none moves, cancel one of them."
@@ -125,7 +127,9 @@ def _advice(found: Explanation) -> Iterator[str]:
     for limit in (holding.limit for holding in found.limits if holding.limit.paused):
         names = dict.fromkeys((limit.id, limit.family))
         yield "To lift the pause: " + " or ".join(f"antflow resume {shlex.quote(n)}" for n in names)
-    if any(holder.state == "running" and holder.task_id for holder in holders):
+    if any(call.lost_since for call in (*found.calls, *holders)):
+        yield "Any running worker takes back the permits of a lost call. Start one."
+    if any(it.state == "running" and it.task_id and not it.lost_since for it in holders):
         yield "To end a stuck holder: antflow cancel --terminate HOLDER"
 
 

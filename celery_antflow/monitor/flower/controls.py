@@ -9,12 +9,13 @@ from dataclasses import dataclass
 from http import HTTPStatus
 
 from celery import Celery
+from flower.utils.tasks import get_task_by_id
 from kombu.exceptions import OperationalError
 from tornado import web
 
 from celery_antflow.errors import AntflowError, ConfigurationError, StoreUnavailable
 from celery_antflow.limits.reasons import printable
-from celery_antflow.monitor import actions, cancellation, formatting, runs
+from celery_antflow.monitor import actions, cancellation, formatting, notices, queries, runs
 from celery_antflow.monitor.flower.handler import NOTICE_COOKIE, Handler
 
 logger = logging.getLogger("celery_antflow")
@@ -32,6 +33,8 @@ class Form:
     target: str
     size: str
     duration: str
+    #: Whether the target is a task of whose end Flower has heard.
+    has_ended: bool
 
 
 @dataclass(frozen=True)
@@ -51,7 +54,7 @@ def _pause(form: Form) -> str:
 def _resume(form: Form) -> str:
     if not actions.resume(form.target, app=form.app):
         return f"Nothing was paused under the name {form.target}."
-    return f"The pause of {form.target} is lifted."
+    return notices.resumed(form.target, form.app)
 
 
 def _set_limit(form: Form) -> str:
@@ -61,14 +64,13 @@ def _set_limit(form: Form) -> str:
         raise ConfigurationError(f"The size must be a number, not {form.size!r}.") from None
     duration = formatting.parse_duration(form.duration) if form.duration else None
     actions.set_limit(form.target, size, duration=duration, app=form.app)
-    lasting = f"for {formatting.duration(duration)}" if duration else "until it is reset"
-    return f"The size of {form.target} is {formatting.number(size)} {lasting}."
+    return notices.resized(form.target, size, duration, form.app)
 
 
 def _reset_limit(form: Form) -> str:
     if not actions.reset_limit(form.target, app=form.app):
         return f"No size was set under the name {form.target}."
-    return f"The size of {form.target} is reset."
+    return notices.reset(form.target, form.app)
 
 
 def _ask_to_purge(form: Form) -> str:
@@ -85,14 +87,11 @@ def _purge(form: Form) -> str:
 
 
 def _cancel(form: Form, *, terminate: bool = False) -> str:
+    # Without a result backend, only Flower's events tell that a call is over.
+    if form.has_ended and not queries.status(form.target, app=form.app):
+        return notices.cancelled(form.target, "ended")
     outcome = cancellation.cancel(form.target, terminate=terminate, app=form.app)
-    return {
-        "run": f"Run {form.target} is cancelled.",
-        "dropped": f"{form.target} is cancelled.",
-        "running": f"{form.target} had started, so it goes on. It will not be retried.",
-        "terminating": f"The worker of {form.target} was told to kill it.",
-        "unknown": f"The store no longer holds {form.target}. Workers were told to revoke it.",
-    }[outcome]
+    return notices.cancelled(form.target, outcome)
 
 
 def _ask_to_terminate(form: Form) -> str:
@@ -141,7 +140,8 @@ class ControlHandler(Handler):
             self._fail(refusal.status, refusal.message)
             return
         size, duration = (self.get_body_argument(field, "") for field in ("size", "duration"))
-        form = Form(self.capp, target, size, duration)
+        task = get_task_by_id(self.application.events, target)
+        form = Form(self.capp, target, size, duration, has_ended=bool(task and task.ready))
         try:
             if control.question and not self.get_body_argument("confirmed", ""):
                 question = await asyncio.to_thread(control.question, form)
@@ -169,5 +169,5 @@ class ControlHandler(Handler):
     def _back(self) -> str:
         """Return the page that the form was on. A forged form cannot lead out of our pages."""
         back: str = self.get_body_argument("back", "")
-        ours = tuple(map(self.path_to, ("limits", "calls", "runs")))
+        ours = tuple(map(self.path_to, ("limits", "calls", "runs", "task")))
         return back if back.startswith(ours) and back.isprintable() else self.path_to("limits")

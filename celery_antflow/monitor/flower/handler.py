@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import os
 from dataclasses import dataclass
+from datetime import datetime, timezone
 from http import HTTPStatus
 from typing import Any
 from urllib.parse import quote, urlencode
 
-from flower.utils import strtobool
 from flower.views import BaseHandler
 
 from celery_antflow.limits.reasons import printable
 from celery_antflow.monitor import formatting
 from celery_antflow.monitor.flower import loader
+from celery_antflow.monitor.flower.history import History
 from celery_antflow.monitor.flower.paging import PageRequest
 
 #: Carries the outcome of a control to the page that the browser is sent back to.
@@ -34,15 +34,13 @@ class Handler(BaseHandler):
     def refusal(self) -> Refusal | None:
         """Why this Flower allows no changes. The rules and statuses are those of its own API."""
         options = self.application.options
-        # Flower 2.0 has no read-only mode.
-        if getattr(options, "read_only", False):
+        if options.read_only:
             return Refusal(
                 HTTPStatus.FORBIDDEN,
                 "Controls are off because Flower is in read-only mode. To turn them on, start it "
                 "without --read-only (read_only in its config file, or FLOWER_READ_ONLY).",
             )
-        is_open_to_all = strtobool(os.environ.get("FLOWER_UNAUTHENTICATED_API") or "false")
-        if not (options.basic_auth or options.auth or is_open_to_all):
+        if not (options.basic_auth or options.auth or self.unauthenticated_api):
             return Refusal(
                 HTTPStatus.UNAUTHORIZED,
                 "Controls are off because Flower has no authentication. To turn them on, start it "
@@ -50,6 +48,11 @@ class Handler(BaseHandler):
                 "anyone who can reach Flower.",
             )
         return None
+
+    @property
+    def history(self) -> History:
+        history: History = self.settings["antflow_history"]
+        return history
 
     def path_to(self, *parts: str) -> str:
         """Return a path in Flower. Unlike `reverse_url`, this encodes a slash within a name."""
@@ -70,6 +73,8 @@ class Handler(BaseHandler):
     def get_template_namespace(self) -> dict[str, Any]:
         return {
             **super().get_template_namespace(),
+            # A page that can tell when a waiter's turn will come replaces this.
+            "estimate": lambda call: None,
             "formatting": formatting,
             "part": self.render_part,
             "path_to": self.path_to,
@@ -81,6 +86,24 @@ class Handler(BaseHandler):
     def render_part(self, name: str, /, **values: Any) -> bytes:
         """Render one of our templates inside another, with values of its own."""
         return bytes(self.render_string(f"{loader.FOLDER}{name}.html", **values))
+
+    def frame(self, problem: str | None) -> dict[str, Any]:
+        """Return the values that every page which refreshes itself needs."""
+        is_refresh = "X-Refresh" in self.request.headers
+        return {
+            "problem": problem,
+            "read_at": datetime.now(timezone.utc),
+            "is_refresh": is_refresh,
+            # A refresh in another tab must not use up the notice.
+            "notice": None if is_refresh else self._take_notice(),
+        }
+
+    def _take_notice(self) -> str | None:
+        notice = self.get_secure_cookie(NOTICE_COOKIE)
+        if notice is None:
+            return None
+        self.clear_cookie(NOTICE_COOKIE)
+        return str(notice.decode())
 
     def show(self, name: str, /, **values: Any) -> None:
         self.set_header("Cache-Control", "no-store")

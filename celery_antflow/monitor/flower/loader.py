@@ -15,8 +15,9 @@ FOLDER = "antflow/"
 _CHANGES = {
     "navbar.html": {"</ul>": '{% include "antflow/menu.html" %}</ul>'},
     "task.html": {
-        # Flower draws no Revoke button for a pending task, which is what a waiting call is.
-        'task.state == "RECEIVED"': 'task.state in ("RECEIVED", "PENDING")',
+        "{% block container %}": '{% block container %}{% include "antflow/task_top.html" %}',
+        'id="task-page"': 'id="task-page" data-figures',
+        '"detail-actions">': '"detail-actions">{% include "antflow/task_controls.html" %}',
         "</header>": '</header>{% include "antflow/task_card.html" %}',
     },
 }

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from datetime import datetime, timezone
+from functools import partial
 from http import HTTPStatus
 from typing import Any, ClassVar, cast
 
@@ -12,8 +12,9 @@ from tornado import web
 from celery_antflow.apps import store_for
 from celery_antflow.errors import AntflowError, ConfigurationError
 from celery_antflow.monitor import queries, runs
-from celery_antflow.monitor.flower import limit_groups
-from celery_antflow.monitor.flower.handler import NOTICE_COOKIE, Handler
+from celery_antflow.monitor.flower import limit_groups, trends
+from celery_antflow.monitor.flower.handler import Handler
+from celery_antflow.monitor.flower.history import Point
 from celery_antflow.monitor.flower.paging import PageRequest
 from celery_antflow.monitor.names import check_limit
 from celery_antflow.monitor.queues import queues
@@ -45,24 +46,7 @@ class LivePage(Handler):
             problem = str(error)
             if isinstance(error, NotFound):
                 self.set_status(HTTPStatus.NOT_FOUND)
-        is_refresh = "X-Refresh" in self.request.headers
-        self.show(
-            self.template,
-            name=name,
-            problem=problem,
-            read_at=datetime.now(timezone.utc),
-            is_refresh=is_refresh,
-            # A refresh in another tab must not use up the notice.
-            notice=None if is_refresh else self._take_notice(),
-            **figures,
-        )
-
-    def _take_notice(self) -> str | None:
-        notice = self.get_secure_cookie(NOTICE_COOKIE)
-        if notice is None:
-            return None
-        self.clear_cookie(NOTICE_COOKIE)
-        return str(notice.decode())
+        self.show(self.template, name=name, **self.frame(problem), **figures)
 
 
 class LimitsPage(LivePage):
@@ -104,6 +88,11 @@ class LimitPage(LivePage):
         limit = limit_groups.limit_named(self.capp, name)
         override = queries.overview_of(self.capp).override_of(name)
         figures = {"limit": limit, "override": override, **self._keys(name)}
+        if not (family := figures["family"]):
+            self.history.watch(name)
+        totals = family or limit
+        present = Point(totals.used, totals.waiting) if totals else Point(0, 0)
+        figures["charts"] = trends.charts(self.history, name, present, of_family=bool(family))
         return figures | (self._calls(limit) if limit else {})
 
     def _keys(self, name: str) -> Figures:
@@ -128,7 +117,12 @@ class LimitPage(LivePage):
         # Only `with` blocks can deadlock, and looking for a deadlock reads every running call.
         has_blocks = any(waiter.queue is None for waiter in waiters.rows)
         found = why(limit.id, app=app) if has_blocks else None
-        return {"holders": holders, "waiters": waiters, "cycle": found.cycle if found else ()}
+        return {
+            "holders": holders,
+            "waiters": waiters,
+            "cycle": found.cycle if found else (),
+            "estimate": partial(trends.estimate, self.history, limit),
+        }
 
 
 class CallsPage(LivePage):

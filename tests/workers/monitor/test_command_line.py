@@ -76,6 +76,19 @@ def test_a_change_that_may_be_a_typing_error_is_pointed_out(run):
     assert run("reset-limit", "mutex:deploy").exit_code == 1
 
 
+def test_a_change_names_what_else_still_holds(run):
+    family, key = "semaphore:user", r"semaphore:user[bob\@example.com]"
+    for name in (key, family):
+        run("pause", name)
+        resized = run("set-limit", name, "2").stdout
+    assert resized.endswith(f"These keys keep a size of their own: {key}.\n")
+    assert f"size that an operator set for its family {family}" in run("reset-limit", key).stdout
+    assert f"These keys keep a pause of their own: {key}." in run("resume", family).stdout
+    run("pause", family)
+    assert "stays paused" in run("resume", "semaphore:user[bob@example.com]").stdout
+    assert run("resume", family).stdout == f"{family} is resumed.\n"
+
+
 def test_why_follows_a_holder_that_waits_in_turn(run, gate):
     gate.enter("a", semaphore("db", 1), slots=1)
     gate.enter("b", mutex("m"), semaphore("db", 1))

@@ -5,7 +5,14 @@ import pytest
 from celery_antflow import control, status
 from tests.harness import Site, latch, wait_until
 from tests.harness.browser import open_browser
-from tests.workers.monitor.flowers import CONSOLE, MARKUP, authorization, limit_path, run_flower
+from tests.workers.monitor.flowers import (
+    CONSOLE,
+    LOGIN,
+    MARKUP,
+    authorization,
+    limit_path,
+    run_flower,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -105,9 +112,8 @@ def test_an_operator_finds_a_stuck_line_and_clears_it(flower, line, tab):
     wait_until(lambda: "is cancelled" in tab.text("#antflow-notice"))
     tab.click(f"{row_of(second)} a")
     wait_until(lambda: f"deploy-{MARKUP}, which is paused" in tab.text("#antflow-call"))
-    wait_until(lambda: tab.run("return document.readyState") == "complete")
-    tab.click("#task-revoke")
-    flower.wait_for(second, state="REVOKED")
+    tab.click("[data-key=cancel] button")
+    wait_until(lambda: tab.text("#task-page .badge") == "REVOKED")
 
     for button, call in [("purge", third), ("terminate", holder)]:
         tab.browser.get(flower.url + limit_path(MUTEX))
@@ -119,13 +125,26 @@ def test_an_operator_finds_a_stuck_line_and_clears_it(flower, line, tab):
     wait_until(lambda: not control.list())
 
 
+def test_a_tasks_page_is_live_and_cancels_for_one_who_has_logged_in_on_it(flower, line):
+    _, first, second, _ = line
+    with open_browser() as fresh:
+        tab = Tab(fresh)
+        fresh.get(f"{flower.url.replace('://', f'://{LOGIN}@')}/task/{second.id}")
+        assert "place in line 2" in tab.text("#antflow-call").lower()
+        control.cancel(first.id)
+        wait_until(lambda: "place in line 1" in tab.text("#antflow-call").lower())
+        tab.click("[data-key=cancel] button")
+        wait_until(lambda: f"{second.id} is cancelled." in tab.text("#antflow-notice"))
+    flower.wait_for(second, state="REVOKED")
+
+
 def test_a_refresh_keeps_focus_typed_text_selection_and_scroll(site, flower, line, tab):
     tab.resize(390)
-    tab.browser.get(flower.url + limit_path(MUTEX))
-    tab.browser.find_element("name", "duration").send_keys("30m")
+    tab.browser.get(flower.url + limit_path("mutex:deploy-{env}"))
+    tab.browser.find_element("name", "q").send_keys("30m")
     tab.run("document.documentElement.style.scrollBehavior = 'auto'; scrollTo(0, 120)")
     read_at = tab.text("#antflow-read-at")
-    control.pause(MUTEX)
+    control.pause("mutex:deploy-{env}")
     wait_until(lambda: tab.text("[data-key=resume]") and tab.text("#antflow-read-at") != read_at)
     assert tab.run("return document.activeElement.value") == "30m"
     assert tab.run("return scrollY") >= 120
@@ -134,6 +153,13 @@ def test_a_refresh_keeps_focus_typed_text_selection_and_scroll(site, flower, lin
         ".every((it) => it.getBoundingClientRect().right <= innerWidth)"
     )
 
+    tab.run("scrollTo(0, 150)")
+    tab.click("[data-key=resume] button")
+    wait_until(lambda: "is resumed" in tab.text("#antflow-notice"))
+    wait_until(lambda: tab.run("return scrollY") == 150)
+    assert 0 < tab.top_of("#antflow-notice") < 500
+
+    tab.browser.get(flower.url + limit_path(MUTEX))
     select = "getSelection().selectAllChildren(document.querySelector(arguments[0]))"
     tab.run(select, row_of(line[1]))
     selected = tab.run("return String(getSelection())")

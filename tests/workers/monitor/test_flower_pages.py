@@ -144,7 +144,7 @@ def test_a_familys_pause_is_lifted_on_the_familys_page(flower, gate):
 def test_set_and_reset_a_size(flower, gate):
     gate.enter("abc", semaphore("db", 1), slots=1)
     page = flower.page(DB).press("Set size", size="2", duration="1h30m")
-    assert "The size of semaphore:db is 2 for 1h 30m." in page.text
+    assert "semaphore:db is 2 for 1h 30m." in page.text
     assert "(limit: 2)" in page.rows("waiters")[0]
     assert control.limits()[0].override_until and gate.claim() == ["b"]
     assert "In use 2 of 1" in page.press("Reset size").text
@@ -185,6 +185,43 @@ def test_cancel_says_so_if_the_waiter_has_started_meanwhile(flower, gate):
     assert status("b").state == "running"
 
 
+def test_a_tasks_page_cancels_with_no_worker_up_and_shows_what_came_of_it(flower, gate):
+    gate.enter("ab", semaphore("db", 1), slots=1)
+    page = flower.page("/task/b").press("Cancel")
+    assert page.url == flower.url + "/task/b" and "b is cancelled." in page.text
+    assert "Status REVOKED" in page.text and ">Cancel</button>" not in page.markup
+    gate.leave("a")
+    assert gate.claim() == []
+
+
+def test_cancel_on_a_stale_page_says_that_the_call_has_ended(site, flower, gate):
+    gate.enter(["finished"], semaphore("db", 1))
+    page = flower.page("/task/finished")
+    gate.claim()
+    site.app.backend.mark_as_failure("finished", ValueError())
+    gate.leave("finished")
+    assert "finished had already ended, so nothing was cancelled." in page.press("Cancel").text
+
+
+def test_a_notice_tells_of_a_pause_that_still_holds(flower, gate):
+    key = "semaphore:tenant[shop-000]"
+    tenants(gate, 1)
+    for name in ("semaphore:tenant", key):
+        control.pause(name)
+    resumed = flower.page(limit_path(key)).press("Resume")
+    assert f"{key} stays paused, since its family semaphore:tenant is." in resumed.text
+
+
+def test_a_mutex_has_no_size_to_set(flower, gate):
+    assert "Set size" not in flower.page(limit_path("mutex:m")).text
+
+
+def test_a_limit_draws_its_use_and_its_line(flower, gate):
+    gate.enter("abcde", semaphore("db", 2), slots=2)
+    page = flower.page(DB)
+    assert "In use, last hour: at most" in page.text and page.markup.count('<path d="M') >= 2
+
+
 def test_a_purge_asks_first(flower, gate):
     gate.enter("abc", semaphore("db", 1), slots=1)
     question = flower.page(DB).press("Purge line")
@@ -201,7 +238,7 @@ def test_a_call_that_flower_has_not_heard_of_still_has_a_page(flower, gate):
     assert "Running on w1@test" in holder.text and "Holds semaphore:db" in holder.text
     assert "STARTED" in holder.text and "Terminate" in holder.text
     waiter = flower.page("/task/b")
-    assert "Place in line 1" in waiter.text and "Revoke" in waiter.text
+    assert "Place in line 1" in waiter.text and "Cancel" in waiter.text
 
 
 def test_an_adaptive_rate_shows_its_current_rate(flower, gate):

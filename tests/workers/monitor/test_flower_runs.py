@@ -28,13 +28,16 @@ def test_a_run_shows_its_failures_and_retries_them(site, flower):
     page = flower.page("/runs").follow("shelf/1")
     assert "1 of 52 succeeded, 51 failed; done" in page.text
     assert page.rows("runs")[2] == "read counts parts 0 0 0 52 failed here"
-    assert page.rows("failures")[0] == "1 read 2 parts failed. Part 2: ValueError('<b>page 1</b>')"
+    assert (
+        page.rows("failures")[0] == "1 3 read 2 parts failed. Part 2: ValueError('<b>page 1</b>')"
+    )
     assert [row.split()[0] for row in page.follow("Next").rows("failures")] == ["51"]
 
     latch("mended").open()
     assert "Retrying 51 failed items of run shelf/1." in page.press("Retry failed").text
     assert all(result.is_success for result in run.results(timeout=60))
     assert "Retry failed" not in flower.page("/runs").text
+    assert control.cancel(run.id) == "ended"
 
 
 def test_an_item_that_has_split_is_a_holder_with_no_task_to_cancel(site, flower):
@@ -50,6 +53,7 @@ def test_an_item_that_has_split_is_a_holder_with_no_task_to_cancel(site, flower)
     assert wait_until(holders) == [
         "1 An item of a run AGE Split into 30 parts, of which 30 have not ended"
     ]
+    assert "Waiting for this stage, which is paused" in flower.page(f"/runs/{run.id}").text
     control.resume("stage:books/read")
     run.results(timeout=60)
 

@@ -1,8 +1,9 @@
+import asyncio
 from datetime import datetime, timedelta, timezone
 
 import pytest
 
-from celery_antflow import control, status
+from celery_antflow import astatus, control, status
 from celery_antflow.limits import reasons
 from celery_antflow.limits.needs import Need
 from tests.workers.monitor.parking import Gate, mutex, semaphore
@@ -90,6 +91,11 @@ def test_status_follows_a_call_from_arrival_to_its_end(app, gate):
     gate.enter("b", mutex("n"), slots=1)
     gate.leave("b")
     assert status("b", app=app) is None
+
+
+def test_status_can_be_awaited(app, gate):
+    gate.enter("ab", mutex("m"), slots=1)
+    assert asyncio.run(astatus("b", app=app)).message == "Waiting for mutex m"
 
 
 def test_position_counts_priority_before_arrival(app, gate):

@@ -5,12 +5,17 @@
 // keeps an element's children in the order in which they first appeared.
 
 const REFRESH_MS = 2000;
-const TIMEOUT_MS = 20000;
+const TIMEOUT_MS = 60000;
 // For this long after the pointer has moved over a row, that row must stay where it is.
 const POINTING_MS = 10000;
+// A page that is slow to make, such as a wide search, rests this many times as long as it took.
+const REST = 5;
+const LONGEST_REST_MS = 20000;
+const SCROLL = "antflow-scroll";
 
-const [figures, readAt, problem, hint, live] = ["figures", "read-at", "problem", "hint", "live"].map(
-  (name) => document.getElementById(`antflow-${name}`),
+const figures = document.querySelector("[data-figures]");
+const [readAt, problem, hint, live] = ["read-at", "problem", "hint", "live"].map((name) =>
+  document.getElementById(`antflow-${name}`),
 );
 // What the latest refresh left out of date on purpose.
 const hints = new Set();
@@ -19,6 +24,15 @@ let pointer = { row: null, at: 0 };
 for (const type of ["pointermove", "pointerdown"]) {
   addEventListener(type, ({ target }) => (pointer = { row: target.closest?.("tr"), at: Date.now() }));
 }
+
+// A control is a form, after which the browser comes back to a fresh copy of this page.
+const here = location.pathname + location.search;
+addEventListener("submit", ({ target }) => {
+  if (target.method === "post") sessionStorage.setItem(SCROLL, JSON.stringify({ page: here, top: scrollY }));
+});
+const left = JSON.parse(sessionStorage.getItem(SCROLL));
+sessionStorage.removeItem(SCROLL);
+if (left?.page === here) scrollTo({ top: left.top, behavior: "instant" });
 
 const isElement = (node) => node.nodeType === Node.ELEMENT_NODE;
 const isRow = (node) => ["TR", "TBODY"].includes(node.nodeName);
@@ -38,7 +52,8 @@ function wouldMovePointedRow(place) {
 function update(node, fresh) {
   if (isElement(node)) {
     for (const name of node.getAttributeNames()) {
-      if (!fresh.hasAttribute(name)) node.removeAttribute(name);
+      // Only the operator opens or folds a <details>.
+      if (!fresh.hasAttribute(name) && name !== "open") node.removeAttribute(name);
     }
     for (const { name, value } of fresh.attributes) {
       if (node.getAttribute(name) !== value) node.setAttribute(name, value);
@@ -106,7 +121,7 @@ function showProblem(message) {
 async function refresh() {
   let response, page;
   try {
-    response = await fetch(location.origin + location.pathname + location.search, {
+    response = await fetch(location.origin + here, {
       headers: { "X-Refresh": "1" },
       redirect: "manual",
       signal: AbortSignal.timeout(TIMEOUT_MS),
@@ -115,18 +130,25 @@ async function refresh() {
   } catch {
     return showProblem("Flower does not answer.");
   }
-  if (!page.getElementById(figures.id)) {
+  if (!page.getElementById(problem.id)) {
     return showProblem(response.status >= 500 ? `Flower answered with error ${response.status}.` : "Reload the page to sign in again.");
   }
   const message = page.getElementById(problem.id).textContent;
   showProblem(message);
   if (message) return;
   hints.clear();
-  for (const element of [figures, readAt]) updateChildren(element, page.getElementById(element.id));
+  updateChildren(figures, page.querySelector("[data-figures]"));
+  updateChildren(readAt, page.getElementById(readAt.id));
   hint.textContent = [...hints].join(" ");
 }
 
+const [{ requestStart, responseStart }] = performance.getEntriesByType("navigation");
+let took = responseStart - requestStart;
 for (;;) {
-  await new Promise((resolve) => setTimeout(resolve, REFRESH_MS));
+  const rest = Math.min(Math.max(REFRESH_MS, REST * took), LONGEST_REST_MS);
+  await new Promise((resolve) => setTimeout(resolve, rest));
+  const began = performance.now();
   if (live.checked && !document.hidden) await refresh();
+  // A store that is away costs nothing to ask again.
+  took = problem.textContent ? 0 : performance.now() - began;
 }
