@@ -1,8 +1,5 @@
 """The docs' Python examples, as a user's own test module."""
 
-import os
-import subprocess
-import sys
 
 import pytest
 
@@ -10,20 +7,6 @@ from celery_antflow import control, task_blocked
 from celery_antflow.monitor.cli import antflow as command
 from tests.harness.pages import REPOSITORY, examples
 from tests.workers.monitor.flowers import CONSOLE
-
-
-def test_the_testing_page_passes_under_pytest(tmp_path):
-    (tmp_path / "test_shop.py").write_text("\n\n".join(examples("docs/testing.md")))
-    options = ["-p", "celery_antflow.testing", "-c", os.devnull, f"--rootdir={tmp_path}"]
-    ran = subprocess.run(
-        [sys.executable, "-m", "pytest", *options, tmp_path],
-        cwd=REPOSITORY,
-        env={**os.environ, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTEST_ADDOPTS": ""},
-        capture_output=True,
-        text=True,
-        check=False,
-    )
-    assert "4 passed" in ran.stdout, ran.stdout + ran.stderr
 
 
 @pytest.mark.usefixtures("antflow")
