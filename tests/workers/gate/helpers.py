@@ -1,3 +1,5 @@
+import contextlib
+
 from celery_antflow import status
 from tests.harness import wait_until
 
@@ -24,3 +26,29 @@ def hold_mutex(site, task=None, **options):
 def final_state(result):
     wait_until(result.ready)
     return result.state
+
+
+@contextlib.contextmanager
+def monitor(site):
+    """Follow the events as Flower does. Yields `wait_for(result, state)`, to get a task."""
+    known = site.app.events.State()
+    with site.app.connection() as connection:
+        receiver = site.app.events.Receiver(connection, handlers={"*": known.event})
+        with receiver.consumer_context(wakeup=False) as (link, *_):
+
+            def listen_until(condition):
+                def listen():
+                    with contextlib.suppress(TimeoutError):
+                        link.drain_events(timeout=0.05)
+                    return condition()
+
+                wait_until(listen, interval=0)
+
+            def wait_for(result, state):
+                listen_until(lambda: getattr(known.tasks.get(result.id), "state", None) == state)
+                return known.tasks[result.id]
+
+            # On Redis the subscription begins at the first read.
+            with site.app.events.default_dispatcher() as probe:
+                listen_until(lambda: probe.send("worker-heartbeat") or known.event_count)
+            yield wait_for
