@@ -6,6 +6,8 @@ from typing import Any
 
 from celery import signals
 
+from celery_antflow.aio.client.methods import add_async_methods
+from celery_antflow.aio.lifespan_steps import install_lifespans
 from celery_antflow.apps import is_installed, mark_installed
 from celery_antflow.compat.apps import has_chosen_default_app
 from celery_antflow.compat.check import IN_EVERY_PROCESS, check
@@ -36,8 +38,10 @@ def install(app: Any) -> None:
     _serve_other_threads(app)
     install_task_support(app)
     await_signal_receivers()
-    install_pipeline_support()
+    add_async_methods()
+    install_pipeline_support(app)
     install_tracing()
+    install_lifespans(app)
     _prepare_pool_processes(app)
     app.steps["consumer"].update((GateStep, BatchesStep, SpawningStep))
     app.user_options["worker"].update(FLAGS)

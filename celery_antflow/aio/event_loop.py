@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextvars
+import functools
 import os
 import threading
 from collections.abc import Callable, Coroutine
@@ -11,7 +12,7 @@ from typing import Any, Protocol, TypeVar
 
 from greenlet import getcurrent
 
-from celery_antflow.aio import progress, tracking
+from celery_antflow.aio import lifespans, progress, tracking
 from celery_antflow.aio.coroutine_run import CoroutineRun
 from celery_antflow.errors import ConfigurationError
 
@@ -106,9 +107,17 @@ def run(start: Callable[[], Coroutine[Any, Any, _R]]) -> _R:
         raise ConfigurationError(f"This worker cannot run an `async def` task. {obstacle}")
     if threading.current_thread() is _shared.thread or _shared_loop_is_blocked.get():
         return _run_on_spare_loop(start)
+    if not lifespans.are_open():
+        start = functools.partial(_open_lifespans_before, start)
     coroutine_run = CoroutineRun(start, _shared.get().loop)
     job = pool_jobs.get(getcurrent())
     return job.wait_for(coroutine_run) if job else coroutine_run.wait()
+
+
+async def _open_lifespans_before(start: Callable[[], Coroutine[Any, Any, _R]]) -> _R:
+    """A worker opens them as it starts. This is for eager mode, and for one that failed later."""
+    await lifespans.open_all()
+    return await start()
 
 
 def _run_on_spare_loop(start: Callable[[], Coroutine[Any, Any, _R]]) -> _R:

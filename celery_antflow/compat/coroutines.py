@@ -55,6 +55,16 @@ def wrap_receivers(signal: Any, decorator: Decorator) -> None:
     signal._live_receivers = lambda sender: [decorator(each) for each in receivers_for(sender)]
 
 
+def stop_if_asked() -> None:
+    """Raise Celery's own exit if a signal has told the worker to shut down."""
+    state.maybe_shutdown()
+
+
+def ended_child_pids(pool: Any) -> list[int]:
+    """Return the processes of a prefork pool that have ended, and are not replaced yet."""
+    return [process.pid for process in pool._pool._pool if process.exitcode is not None]
+
+
 def request_of(accept_callback: Any) -> Any:
     """Return the `Request` that gave a job to the pool. Celery passes only its methods."""
     return accept_callback.__self__

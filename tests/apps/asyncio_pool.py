@@ -9,7 +9,7 @@ import pydantic
 import redis.asyncio
 from celery import Task, current_task, signals
 
-from celery_antflow import Pipeline, Stage, current_permit, limited_task, mutex
+from celery_antflow import Pipeline, Stage, aget, current_permit, limited_task, mutex
 from celery_antflow.context import concurrency_limit
 from tests.harness import latch, make_app, mark, span
 
@@ -49,6 +49,17 @@ async def add(x, y):
 @app.task
 async def total(numbers):
     return await add(sum(numbers), 0)
+
+
+@app.task(bind=True)
+async def ask_others(self, n):
+    result = await parent_id.adelay()
+    return [await aget(result), await asyncio.to_thread(add.delay(n, 1).get, 30)]
+
+
+@app.task(bind=True)
+async def parent_id(self):
+    return self.request.parent_id
 
 
 @app.task

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
+from celery_antflow.aio import django_connections
 from celery_antflow.compat import stacks
 from celery_antflow.compat.apps import current_app
 
@@ -35,6 +36,6 @@ def as_caller(work: Callable[[], _R]) -> Callable[[], _R]:
     def run() -> _R:
         app.set_current()
         with stacks.carrying(tasks):
-            return work()
+            return django_connections.closing_after(work)
 
     return lambda: context.run(run)

@@ -33,6 +33,7 @@ from collections.abc import Callable, Coroutine, Generator
 from dataclasses import dataclass
 from typing import Any, Generic, ParamSpec, TypeVar
 
+from celery_antflow.aio.client import pacing
 from celery_antflow.aio.client.threads import ClientThreads
 
 logger = logging.getLogger("celery_antflow")
@@ -59,17 +60,16 @@ class Pause:
 
     async def wait(self) -> None:
         loop = asyncio.get_running_loop()
-        ended = asyncio.Event()
+        ended = loop.create_future()
 
-        def end(_: object) -> None:
-            with contextlib.suppress(RuntimeError):  # The loop has closed meanwhile.
-                loop.call_soon_threadsafe(ended.set)
+        def end(_: object = None) -> None:
+            pacing.call_in_turn(loop, functools.partial(pacing.end_wait, ended))
 
         if self.until is not None:
             self.until.add_done_callback(end)
-        timer = None if self._timeout is None else loop.call_later(self._timeout, ended.set)
+        timer = None if self._timeout is None else loop.call_later(self._timeout, end)
         try:
-            await ended.wait()
+            await ended
         finally:
             if timer:
                 timer.cancel()
@@ -121,6 +121,7 @@ def async_twin(function: Callable[_P, _R]) -> Callable[_P, Coroutine[Any, Any, _
 
 async def in_thread(work: Callable[[], _R]) -> _R:
     """Do brief, blocking work. Once it has begun, it goes on even if the caller is cancelled."""
+    await pacing.take_turn()
     return await asyncio.wrap_future(_threads.submit(work))
 
 

@@ -17,7 +17,8 @@ from typing import Any
 from celery.concurrency.base import BasePool
 from celery.exceptions import Reject, TimeLimitExceeded
 
-from celery_antflow.aio import event_loop
+from celery_antflow.aio import event_loop, lifespan, lifespan_steps
+from celery_antflow.aio.client import methods
 from celery_antflow.aio.coroutine_run import SECONDS_TO_CLEAN_UP
 from celery_antflow.aio.pool.job import Callbacks, Job, watch_function
 from celery_antflow.aio.pool.threads import Threads, TracerThreads
@@ -74,6 +75,8 @@ class AsyncioPool(BasePool):
         self._warn_of_ignored_settings()
         let_threads_change_request_sets()
         await_signal_receivers()
+        methods.add_async_methods()
+        methods.threads_may_wait = True
         for name, task in self.app.tasks.items():
             adopt_async_task(task, despite_own_call=True)
             watch_function(task)
@@ -83,6 +86,7 @@ class AsyncioPool(BasePool):
         thread.loop.set_default_executor(ThreadPoolExecutor(self._functions.size, "asyncio"))
         self._timers.start()
         Watchdog(thread, self._timers.loop).start()
+        lifespan_steps.open_here()
 
     def register_with_event_loop(self, hub: Any) -> None:
         self._hub = hub
@@ -154,6 +158,7 @@ class AsyncioPool(BasePool):
             # For this error Celery stores no result, and an `acks_late` call is delivered again.
             job.stop(Reject("The worker is shutting down.", requeue=True))
         self._wait_for_cancelled_coroutines()
+        lifespan.close()
         if not self._in_slots and self._timers.is_alive():
             self._functions.close()
             self._tracers.close()

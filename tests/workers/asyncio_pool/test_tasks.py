@@ -38,6 +38,11 @@ def test_canvas_and_awaiting_another_task_directly(site):
     assert add.starmap([(1, 2), (3, 4)]).delay().get(timeout=30) == [3, 7]
 
 
+def test_a_coroutine_waits_for_other_tasks_by_aget_or_on_a_thread(site):
+    results = [site.tasks.ask_others.delay(n) for n in range(20)]
+    assert get_all(results) == [[each.id, n + 1] for n, each in enumerate(results)]
+
+
 def test_a_failure_runs_its_async_errback(site):
     result = site.tasks.fail.apply_async(["key"], link_error=site.tasks.errback.s())
     with pytest.raises(KeyError):

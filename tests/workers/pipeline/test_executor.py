@@ -1,9 +1,17 @@
 import asyncio
 
 import pytest
+from celery.exceptions import TaskRevokedError
 
-from celery_antflow import AntflowError, AsyncExecutor, ConfigurationError, Semaphore
-from tests.harness import latch
+from celery_antflow import (
+    AntflowError,
+    AsyncExecutor,
+    ConfigurationError,
+    Semaphore,
+    WaitStrategy,
+    control,
+)
+from tests.harness import latch, wait_until
 
 
 def test_it_returns_results_and_raises_errors(tasks):
@@ -60,6 +68,76 @@ def test_cancelling_the_block_does_not_wait(tasks):
 
     with pytest.raises(asyncio.TimeoutError):
         asyncio.run(asyncio.wait_for(waiting(), 0.3))
+
+
+def test_map_keeps_the_order_and_can_retry(site, tasks):
+    async def main():
+        executor = AsyncExecutor()
+        assert await executor.map(tasks.add, [1, 2, 3], [10, 20]) == [11, 22]
+        assert [value async for value in executor.map_iter(tasks.step, "abc")] == list("abc")
+        with pytest.raises(tasks.Refused):
+            await executor.map(tasks.flaky.s(times=2), [0], retries=1, retry_delay=0)
+        assert await executor.map(tasks.flaky.s(times=2), [1], retries=2, retry_delay=0) == [1]
+        with pytest.raises(asyncio.TimeoutError):
+            await executor.map(tasks.step.s(wait_for="go"), [1], timeout=0.05)
+        latch().open()
+        await executor.shutdown()
+        with pytest.raises(AntflowError, match="shut down"):
+            await executor.map(tasks.add, [1])
+
+    asyncio.run(main())
+
+
+def test_wait_and_as_completed(tasks):
+    async def main():
+        async with AsyncExecutor() as executor:
+            slow = executor.submit(tasks.step, "slow", wait_for="go")
+            quick = executor.submit(tasks.step, "quick")
+            first = await executor.wait([slow, quick], return_when=WaitStrategy.FIRST_COMPLETED)
+            assert first == ({quick}, {slow})
+            assert await executor.wait([slow, quick], 0.01, WaitStrategy.FIRST_EXCEPTION) == first
+            with pytest.raises(asyncio.TimeoutError):
+                await executor.wait([slow, quick], timeout=0.01)
+
+            failing = executor.submit(tasks.flaky, 0, times=1)
+            calls = [slow, quick, failing]
+            done, _ = await executor.wait(calls, return_when=WaitStrategy.FIRST_EXCEPTION)
+            assert done == {quick, failing}
+
+            in_time = executor.as_completed([slow, quick], timeout=0.05)
+            assert await anext(in_time) is quick
+            with pytest.raises(asyncio.TimeoutError):
+                await anext(in_time)
+            order = []
+            async for call in executor.as_completed([slow, quick]):
+                order.append(await call)
+                latch().open()
+            assert order == ["quick", "slow"]
+            assert await executor.wait([]) == (set(), set())
+
+    asyncio.run(main())
+
+
+def test_a_shutdown_can_revoke_the_calls_that_have_not_started(site, tasks):
+    async def main():
+        executor, one = AsyncExecutor(1), asyncio.Semaphore(1)
+        running = executor.submit(tasks.step, 0, wait_for="go", semaphore=one)
+        await asyncio.to_thread(site.wait_for_spans, 1, "step")
+        unsent = executor.submit(tasks.step, 1, semaphore=one)
+        waiting = executor.submit(tasks.step, 2)
+        await asyncio.to_thread(
+            wait_until, lambda: [each for each in control.list() if each.state != "running"]
+        )
+        await executor.shutdown(wait=False, cancel_futures=True)
+        with pytest.raises(TaskRevokedError):
+            await waiting
+        latch().open()
+        await executor.shutdown()
+        assert isinstance(unsent.exception(), TaskRevokedError)
+        return running.result()
+
+    assert asyncio.run(main()) == 0
+    assert len(site.spans("step")) == 1
 
 
 def test_misuse_is_refused(tasks):

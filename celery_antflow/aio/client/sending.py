@@ -1,0 +1,47 @@
+"""Sends calls for coroutines. One thread does it, so calls go in the order of sending."""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from celery.backends.redis import RedisBackend
+
+from celery_antflow import running
+from celery_antflow.aio.client import pacing
+from celery_antflow.aio.client.threads import ClientThreads, as_caller
+from celery_antflow.compat.results import send_without_subscribing
+
+_R = TypeVar("_R")
+
+_sender = ClientThreads(1, "antflow-sender")
+
+
+async def adelay(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Like `delay`, without blocking the event loop."""
+    await pacing.take_turn()
+    return await start(self.app, functools.partial(self.delay, *args, **kwargs))
+
+
+async def aapply_async(self: Any, /, *args: Any, **options: Any) -> Any:
+    """Like `apply_async`, without blocking the event loop."""
+    await pacing.take_turn()
+    return await start(self.app, functools.partial(self.apply_async, *args, **options))
+
+
+def start(app: Any, send: Callable[[], _R]) -> asyncio.Future[_R]:
+    """Queue a send at once. Cancelling the future before its turn keeps it from happening."""
+    if app.conf.task_always_eager and running.task() is not None:
+        # An eager send runs its task, so the sender's thread may be waiting for this very caller.
+        return asyncio.get_running_loop().run_in_executor(None, as_caller(send))
+    return asyncio.wrap_future(_sender.submit(functools.partial(_send, app, send)))
+
+
+def _send(app: Any, send: Callable[[], _R]) -> _R:
+    if not app.conf.task_always_eager:
+        backend = app.backend
+        if isinstance(backend, RedisBackend) and not backend.thread_safe:
+            send_without_subscribing(backend)
+    return send()
