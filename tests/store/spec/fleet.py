@@ -3,6 +3,7 @@
 import itertools
 import json
 
+from celery_antflow.store import protocol
 from celery_antflow.store.records import tag
 from tests.store import rig as rigs
 from tests.store.rig import BEAT, HOUR, LEASE, message_of
@@ -18,7 +19,7 @@ def _given(**fields):
 
 def need_record(need, **more):
     family = need.member and need.family
-    flags = {name: getattr(need, name) for name in ("burst", "key", "ordered", "place")}
+    flags = {name: getattr(need, name) for name in ("burst", "key", "ordered", "place", "summed")}
     optional = _given(family=family, per=need.per and need.per / 1000, **flags)
     return {"id": need.id, "size": need.size, "cost": need.cost, **optional, **more}
 
@@ -49,9 +50,15 @@ def call_record(call):
             retry=call.retry,
             fair=call.fair and {"key": call.fair[0], "weight": call.fair[1]},
             merge=call.merge and _merge_record(call, stamp),
+            batch=call.batch and _batch_record(call),
             item=place and {"step": stage, "stage": stage, "place": place},
         ),
     }
+
+
+def _batch_record(call):
+    size, max_wait = call.batch
+    return {"tag": tag("batch", *call.batch_key), "size": size, "max_wait": max_wait}
 
 
 def _merge_record(call, stamp):
@@ -124,6 +131,22 @@ class Fleet:
         process.close() if is_closed else process.die()
         self.read_inboxes()
 
+    def wipe(self):
+        """The store loses its data. Each worker opens a lease again, and reclaims what it runs."""
+        self.log("the store loses all its data")
+        self.rig.store.client.delete(*self.stored_keys())
+        self.oracle.wiped()
+        for process in list(self.rig.processes):
+            if isinstance(process, Worker):
+                process.beat(open=process.lease)
+                process.reclaim(process.grants_of_calls())
+            else:
+                process.die()
+                self.add_holder()
+
+    def stored_keys(self):
+        return self.rig.store.client.keys(f"antflow:{{{self.rig.store.settings.namespace}}}:*")
+
     def read_inboxes(self):
         """A hold starts in the store, so the oracle must hear of it before the next step."""
         for holder in self.holders:
@@ -134,12 +157,14 @@ class Fleet:
         return self.oracle.complaints([worker.view() for worker in self.workers])
 
     def _heard(self, process, grant):
-        self.observer(grant["id"])
+        call_ids = [each["id"] for each in grant.get("members") or [grant]]
+        for call_id in call_ids:
+            self.observer(call_id)
         if "fate" in grant:
             self.log(f"  {process.name} reports {grant['id']} as {grant['fate']}")
             self.oracle.dropped(grant)
         else:
-            self._log_start(process, grant["id"])
+            self._log_start(process, "+".join(call_ids))
             self.oracle.started(process.name, grant, getattr(process, "view_before", None))
 
     def _log_start(self, process, call_id):
@@ -177,7 +202,13 @@ class Holder(rigs.Process):
 class Worker(rigs.Worker):
     def __init__(self, fleet, name, slots, queues):
         self.fleet = fleet
+        #: The grants of the calls that it runs in batches, and the id of each one's batch.
+        self._members, self._batch_of = {}, {}
         super().__init__(fleet.rig, name, slots, queues)
+
+    def grants_of_calls(self):
+        single = {key: grant for key, grant in self.running.items() if "members" not in grant}
+        return single | self._members
 
     def view(self):
         return WorkerView(self.name, self.name, tuple(self.routes), self.free_slots, self.seats)
@@ -204,7 +235,26 @@ class Worker(rigs.Worker):
             self.fleet.oracle.left(call_id, how, fields.get("delay"), has_failed)
         if has_failed:
             fields |= {"error": json.dumps({"type": "Error", "message": ""}), "keep_for": MEMORY}
-        self.finish(*call_ids, how=how, sends=sends, **fields)
+        for call_id in call_ids:
+            self._give_back(call_id, how=how, **fields)
+        self.exchange(sends)
+
+    def reclaim(self, grants):
+        self.fleet.log(f"{self.name} reclaims {' '.join(grants) or 'nothing'}")
+        calls = [self.fleet.oracle.open[call_id].call for call_id in grants]
+        records = [{**call_record(call), "token": grants[call.id]["token"]} for call in calls]
+        self.running, self._members, self._batch_of, self.seats = {}, {}, {}, 0
+        for start in range(0, len(records), protocol.MOST_IN_A_BATCH):
+            self.batch += 1
+            part = records[start : start + protocol.MOST_IN_A_BATCH]
+            batch, messages = {"reclaim": part, "slots": 0}, [message_of(it["id"]) for it in part]
+            reply = protocol.exchange(self.rig.store.run, self.name, self.batch, batch, messages)
+            tokens = self._note(reply).get("reclaimed") or {}
+            for call_id in (record["id"] for record in part):
+                self.fleet.oracle.reclaimed(self.view(), call_id, call_id in tokens)
+            self.running |= {key: {"id": key, "token": token} for key, token in tokens.items()}
+            self._note_stops(reply)
+        self.exchange(routes=self.routes)
 
     def pass_on(self, call_id, successor):
         """End a pipeline's step, whose item goes on to the next stage."""
@@ -222,8 +272,25 @@ class Worker(rigs.Worker):
         reply = super().exchange(sends, routes, **fields)
         if self.seats != self.view_before.seats:
             self.fleet.log(f"  {self.name} keeps {self.seats} seats")
+        self._note_stops(reply)
+        self.fleet.read_inboxes()
+        return reply
+
+    def _note_stops(self, reply):
         for call_id in reply.get("stop") or ():
             self.fleet.log(f"  {self.name} is told to stop {call_id}")
             self.fleet.oracle.told_to_stop(call_id)
-        self.fleet.read_inboxes()
-        return reply
+
+    def _take(self, grant):
+        for member in grant.get("members", ()):
+            self._members[member["id"]], self._batch_of[member["id"]] = member, grant["id"]
+        super()._take(grant)
+
+    def _give_back(self, call_id, **leave):
+        """The last call to leave a batch gives back its permits."""
+        grant = self._members.pop(call_id, None) or self.running.pop(call_id)
+        self._leaves.append({"id": call_id, "token": grant["token"], **leave})
+        batch_id = self._batch_of.pop(call_id, None)
+        if batch_id and batch_id not in self._batch_of.values():
+            self.fleet.oracle.left(batch_id)
+            self._give_back(batch_id, how="done")

@@ -125,12 +125,31 @@ class History:
         if self.rig.now < self.oracle.ledger.calm_at and self.draw.random() < 0.7:
             self._advance(self.oracle.ledger.calm_at - self.rig.now)
 
+    def reclaim(self):
+        """The store is wiped, or takes the calls of a worker that is cut off and then returns."""
+        self.rig.settle()
+        self._mark("reclaim", self._running())
+        if self.draw.random() < 0.4:
+            self._unconfirmed.clear()
+            self.fleet.wipe()
+            return
+        worker = self.draw.choice(self.fleet.workers)
+        grants = worker.grants_of_calls()
+        self.fleet.end(worker, is_closed=False)
+        self._advance(self.oracle.ledger.calm_at - self.rig.now)
+        returned = self.fleet.add_worker(worker.slots, [])
+        accounts = [self.oracle.open.get(call_id) for call_id in grants]
+        # Whether the store has dropped a call shows only once that is reported.
+        known = [each.id for each in accounts if each and not (each.fates or each.call.conflict)]
+        returned.routes = worker.routes
+        returned.reclaim({call_id: grants[call_id] for call_id in known})
+
     # Blocks
 
     def block(self):
         draw = self.draw
         needs = [
-            replace(need, key=False, ordered=False)
+            replace(need, key=False, ordered=False, summed=False)
             for need in draw.choice(self.world.tasks).needs(draw, self.world.keys)
             if not (need.place or need.per_worker or need.family.endswith("/key"))
         ]
@@ -191,7 +210,7 @@ class History:
         self.fleet.log("Redis evicts every key that has a time to live")
         self._mark("evict", [account.call for account in self.oracle.open.values()])
         client = self.rig.store.client
-        for key in client.keys(f"antflow:{{{self.rig.store.settings.namespace}}}:*"):
+        for key in self.fleet.stored_keys():
             if client.pttl(key) > 0:
                 client.delete(key)
 
@@ -265,7 +284,7 @@ class History:
                     last_end = self.rig.now
             for worker in self.fleet.workers:
                 if worker.running:
-                    worker.leave(*worker.running)
+                    worker.leave(*worker.grants_of_calls())
                     last_end = self.rig.now
 
     def _new_call(self, task):
@@ -282,6 +301,8 @@ class History:
         if has("timeout") and draw.random() < 0.6:
             fate = "expired" if task.acks_late else "timed_out"
             options |= {"timeout": draw.choice([HOUR // 2, 4 * HOUR]) + 3, "timeout_fate": fate}
+        if has("batch"):
+            options["batch"] = 3, HOUR // 5
         needs = task.needs(draw, self.world.keys)
         if has("debounce"):
             # A send that joins a debounced call replaces it, so both are to ask for the same.
@@ -327,7 +348,9 @@ class History:
         return [each.call for each in self.oracle.open.values() if each.runner and each.call.queue]
 
     def _some_running(self, feature=None):
-        running = [(worker, key) for worker in self.fleet.workers for key in worker.running]
+        running = [
+            (worker, key) for worker in self.fleet.workers for key in worker.grants_of_calls()
+        ]
         count = min(len(running), self.draw.choice([1, 1, 2]))
         for worker, call_id in self.draw.sample(running, count):
             call = self.oracle.open[call_id].call

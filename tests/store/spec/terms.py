@@ -18,6 +18,8 @@ class Need:
     ordered: bool = False
     #: A place in a pipeline's stage.
     place: bool = False
+    #: In a batch, the costs of the calls add up.
+    summed: bool = False
 
     @property
     def id(self):
@@ -65,6 +67,8 @@ class Call:
     #: The id of the running call that sends it.
     parent: str | None = None
     retry: bool = False
+    #: The size of its batch, and for how long that waits to fill.
+    batch: tuple[int, int] | None = None
     #: The place in the stage before, which it keeps until it has its own.
     upstream: Need | None = None
     #: A `with` block in a running task, which waits only for holders that have started.
@@ -73,6 +77,12 @@ class Call:
     @property
     def mutexes(self):
         return {need.id for need in self.needs if need.is_mutex}
+
+    @property
+    def batch_key(self):
+        """Calls share a batch only if this is the same."""
+        limits = tuple(need.id for need in self.needs)
+        return self.batch and (self.task, self.queue, self.priority, self.fair, limits)
 
     def supersedes(self, other):
         return (

@@ -19,6 +19,8 @@ LIMITS = {
 SECOND_STAGE = Need("stage:second", 1, place=True)
 AT_A_MUTEX = ("skip", "latest", "replace", "ordered")
 MERGES = ("unique", "period", "debounce")
+#: Each of these has a task of its own.
+POLICIES = (*AT_A_MUTEX, *MERGES, "batch")
 OPTIONS = ("fair", "cost", "priority", "countdown", "timeout", "queues", "unstaffed")
 #: Step -> how often it is taken, where the world has the feature of that name.
 EVENTS = {
@@ -33,8 +35,9 @@ EVENTS = {
     "crash": 0.8,
     "copy": 2,
     "evict": 0.8,
+    "reclaim": 0.7,
 }
-FEATURES = (*LIMITS, *AT_A_MUTEX, *MERGES, *OPTIONS, *EVENTS)
+FEATURES = (*LIMITS, *POLICIES, *OPTIONS, *EVENTS)
 
 STEPS = 110
 #: Every seed that this divides has hundreds of keys, queues or running calls.
@@ -68,7 +71,7 @@ class Task:
                 changes["ordered"] = has("ordered")
                 changes["key"] = has("ordered") or has("latest") or has("replace")
             elif name != "place" and has("cost"):
-                changes["cost"] = draw.choice([1, 1, 2])
+                changes |= {"cost": draw.choice([1, 1, 2]), "summed": has("batch")}
             needs.append(replace(need, **changes))
         return tuple(needs)
 
@@ -108,13 +111,13 @@ def _draw_tasks(draw, features, queues):
     def some(names, chance):
         return {name for name in names if name in features and draw.random() < chance}
 
-    policies = [name for name in (*AT_A_MUTEX, *MERGES) if name in features]
+    policies = [name for name in POLICIES if name in features]
     tasks = []
     for number, policy in enumerate([*policies, None, None]):
         own = some(LIMITS, draw.choice([0.2, 0.5])) | some(OPTIONS, 0.6) | {policy} - {None}
         if policy in MERGES:
             own |= some([draw.choice(["skip", "latest", "replace"])], 0.3)
-        if policy in (*MERGES, "ordered"):
+        if policy in (*MERGES, "ordered", "batch"):
             own.discard("place")
         if own & set(AT_A_MUTEX):
             own.add("mutex")

@@ -6,7 +6,7 @@ package, and reads no key.
 
 from dataclasses import dataclass
 
-from tests.store.spec.oracle import limits, order, progress
+from tests.store.spec.oracle import batches, limits, order, progress
 from tests.store.spec.oracle.ledger import NEVER, Account, Ledger, Violation, require
 from tests.store.spec.oracle.merging import Merging, improve
 
@@ -53,6 +53,8 @@ class Oracle:
         if call.conflict == "skip" and any(need.family in ledger.paused for need in call.needs):
             account.fates.add("skipped")
         self._doom_at_mutex(account)
+        if call.timeout:
+            ledger.thinned.add(call.batch_key)
         ledger.sent.append(call)
         self.open[call.id] = account
 
@@ -81,6 +83,7 @@ class Oracle:
         for account in self.ledger.waiting():
             if any(need.id == limit for need in account.call.needs):
                 account.fates.add("purged")
+                self.ledger.thinned.add(account.call.batch_key)
 
     def paused(self, family, is_paused):
         (self.ledger.paused.add if is_paused else self.ledger.paused.discard)(family)
@@ -96,36 +99,51 @@ class Oracle:
 
     def started(self, process, grant, worker=None):
         """`worker` is the view from before the exchange, and None for a hold."""
-        ledger, now, token = self.ledger, self.ledger.now, int(grant["token"])
-        account = self._account(grant)
-        call = account.call
-        require(not account.runner, "runs twice", f"{call.id} is running on {account.runner}")
-        require(account.doomed_at > now, "dropped call ran", f"{call.id} was {account.fates}")
-        require(account.due <= now, "too early", f"{call.id} is due in {account.due - now} ms")
-        is_late = account.deadline + 1 < now and now >= ledger.calm_at and not account.is_vague
-        require(not is_late, "dropped call ran", f"{call.id} started after its deadline")
-        is_at_home = worker is None or call.queue in worker.queues or worker.had_seats
-        require(is_at_home, "wrong queue", f"{call.id} started on {process}")
-        counted = grant.get("deliveries", 0)
-        evidence = f"{call.id} has {counted} crashes to its name, not {account.deliveries}"
-        require(counted == account.deliveries, "deliveries", evidence)
-        for newer in self._newest:
-            evidence = f"{call.id} started after {newer.id}"
-            require(not newer.supersedes(call), "old work after new", evidence)
-        for mutex in call.mutexes:
-            require(token > self._tokens.get(mutex, 0), "token", f"that of {call.id} is not new")
+        ledger, token = self.ledger, int(grant["token"])
+        grants = grant.get("members") or [grant]
+        accounts = [self._account(each) for each in grants]
+        for account, its_grant in zip(accounts, grants, strict=True):
+            self._check_may_start(account, its_grant, worker)
+            account.runner = process
+        holder = accounts[0]
+        if holder.call.batch:
+            holder = self.open[grant["id"]] = batches.holder_for(ledger, grant["id"], accounts)
+            holder.runner = process
+        for mutex in holder.call.mutexes:
+            require(token > self._tokens.get(mutex, 0), "token", f"that of {holder.id} is not new")
             self._tokens[mutex] = token
-        if account.lapses_at <= now:
-            account.permits, account.lapses_at = {}, NEVER
-        order.note_start(ledger, account, worker, token)
-        limits.take_permits(ledger, account, worker.node if worker else process, grant)
-        account.runner, account.deadline, account.is_back = process, NEVER, False
-        account.starts += 1
-        account.fates &= {"superseded"}
-        if call.conflict in ("latest", "replace"):
-            self._newest.append(call)
-        if not worker and not account.permits:
-            del self.open[call.id]
+        for account in accounts:
+            order.note_start(ledger, account, worker, token)
+            account.deadline, account.is_back = NEVER, False
+            account.starts += 1
+            account.fates &= {"superseded"}
+        limits.take_permits(ledger, holder, worker.node if worker else process, grant)
+        if holder.call.conflict in ("latest", "replace"):
+            self._newest.append(holder.call)
+        if not worker and not holder.permits:
+            del self.open[holder.id]
+
+    def reclaimed(self, worker, call_id, is_granted):
+        """A worker still runs the call, which the store has lost or taken back."""
+        account = self.open[call_id]
+        is_free = account.runner in (None, worker.name)
+        require(is_granted == is_free, "reclaim", f"{call_id} is run by {account.runner}")
+        if is_granted:
+            counted = [need for need in account.call.needs if not need.per]
+            account.permits = {need.id_on(worker.node): (need.cost, None) for need in counted}
+            account.runner, account.deliveries, account.lapses_at = worker.name, None, NEVER
+            account.due, account.is_back, account.is_vague = 0, False, True
+            account.overtakers.clear()
+
+    def wiped(self):
+        self.ledger.wipe()
+        self._merging.wipe()
+        self._newest.clear()
+        for account in list(self.open.values()):
+            if account.call.queue is None:
+                del self.open[account.id]
+            account.fates.clear()
+            account.doomed_at, account.is_told_to_stop = NEVER, False
 
     def dropped(self, grant):
         account, fate = self._account(grant), grant["fate"]
@@ -156,6 +174,7 @@ class Oracle:
     def left(self, call_id, how="done", delay=None, has_failed=False):
         account = self.open[call_id]
         account.runner, account.is_told_to_stop = None, False
+        self.ledger.thinned.add(None if how == "done" else account.call.batch_key)
         if how == "done":
             if has_failed:
                 self._merging.forget(account.call)
@@ -165,15 +184,17 @@ class Oracle:
         kept = [
             need.id for need in needs if need.place or (how == "snooze" and not need.per_worker)
         ]
+        kept = [] if account.call.batch else kept
         is_droppable = account.doomed_at < NEVER or account.call.conflict == "replace"
         if is_droppable and (account.doomed_at < NEVER or self._is_replaced(account)):
             kept = []
         account.permits = {limit: held for limit, held in account.permits.items() if limit in kept}
         if how in ("snooze", "reject"):
-            account.deliveries *= how == "reject"
+            account.deliveries = 0 if how == "snooze" else account.deliveries
             self._sleep(account, delay)
             return
-        account.deliveries += how in ("lost", "redeliver")
+        if how in ("lost", "redeliver"):
+            account.count_delivery()
         account.is_back, account.arrives_by = True, self.ledger.moment()
         if how in ("lost", "stopped") and not account.call.acks_late:
             self._doom(account, "lost")
@@ -182,13 +203,13 @@ class Oracle:
         """Its lease was closed, or else lapses. `holds` are those that it was waiting for."""
         ledger = self.ledger
         for hold_id in holds:
-            del self.open[hold_id]
+            self.open[hold_id].runner = process
         for account in list(self.open.values()):
             if account.runner != process:
                 if worker and worker.seats and account.call.queue in worker.queues:
                     account.is_vague = True
             elif lapses_at is None:
-                self.left(account.id, "stopped" if worker else "done")
+                self.left(account.id, "stopped" if account.call.queue else "done")
             else:
                 self._lapse(account, lapses_at, reaped_by)
         if lapses_at is not None:
@@ -203,9 +224,27 @@ class Oracle:
         for account in self.ledger.waiting():
             if account.lapses_at <= self.ledger.now:
                 account.permits, account.lapses_at = {}, NEVER
-                if account.call.queue is None:
-                    del self.open[account.id]
+            if account.call.queue is None and account.doomed_at <= self.ledger.now:
+                del self.open[account.id]
         return progress.complaints(self.ledger, workers)
+
+    def _check_may_start(self, account, grant, worker):
+        call, now = account.call, self.ledger.now
+        require(not account.runner, "runs twice", f"{call.id} is running on {account.runner}")
+        require(account.doomed_at > now, "dropped call ran", f"{call.id} was {account.fates}")
+        require(account.due <= now, "too early", f"{call.id} is due in {account.due - now} ms")
+        is_late = account.deadline + 1 < now and now >= self.ledger.calm_at and not account.is_vague
+        require(not is_late, "dropped call ran", f"{call.id} started after its deadline")
+        is_at_home = worker is None or call.queue in worker.queues or worker.had_seats
+        require(is_at_home, "wrong queue", f"{call.id} started away from {call.queue}")
+        counted = grant.get("deliveries", 0)
+        evidence = f"{call.id} has {counted} crashes to its name, not {account.deliveries}"
+        require(account.deliveries in (counted, None), "deliveries", evidence)
+        for newer in self._newest:
+            evidence = f"{call.id} started after {newer.id}"
+            require(not newer.supersedes(call), "old work after new", evidence)
+        if account.lapses_at <= now:
+            account.permits, account.lapses_at = {}, NEVER
 
     def _account(self, grant):
         require(grant["id"] in self.open, "runs twice", f"{grant['id']} came back after its end")
@@ -223,13 +262,14 @@ class Oracle:
         account.runner, account.is_back, account.is_told_to_stop = None, True, False
         account.due, account.arrives_by = lapses_at, (reaped_by, NEVER)
         account.lapses_at = lapses_at
-        account.deliveries += 1
+        account.count_delivery()
         if not account.call.acks_late:
             account.fates.add("lost")
             account.due, account.doomed_at = NEVER, min(account.doomed_at, reaped_by)
 
     def _doom(self, account, fate):
         account.fates.add(fate)
+        self.ledger.thinned.add(account.call.batch_key)
         account.doomed_at = min(account.doomed_at, self.ledger.now)
         if not account.runner:
             account.permits = {}

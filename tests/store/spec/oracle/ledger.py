@@ -42,7 +42,8 @@ class Account:
     #: Its process is dead, and the permits are its own only until this time.
     lapses_at: float = NEVER
     starts: int = 0
-    deliveries: int = 0
+    #: None once the store has had reason to lose count.
+    deliveries: int | None = 0
     #: It was cut short, and goes back to the front.
     is_back: bool = False
     #: Something has happened that leaves its turn and its deadline open.
@@ -58,11 +59,9 @@ class Account:
     def id(self):
         return self.call.id
 
-    @property
-    def lacking(self):
-        """The needs that it must still get from limits that all workers share."""
-        needs = self.call.needs
-        return [need for need in needs if not need.per_worker and need.id not in self.permits]
+    def count_delivery(self):
+        if self.deliveries is not None:
+            self.deliveries += 1
 
 
 class Ledger:
@@ -76,6 +75,8 @@ class Ledger:
         self.sizes = {}
         #: Until then a dead process may have permits, wake-ups, or the care of the timers.
         self.calm_at = 0
+        #: The keys of batches that a call has left, or may have left, before they started.
+        self.thinned = set()
         self._charges = defaultdict(list)
 
     @property
@@ -114,6 +115,14 @@ class Ledger:
             level = max(0, level - max(0, then - before) * need.size / need.per) + cost
             before = then
         return level
+
+    def wipe(self):
+        """Forget all that only the store knew."""
+        for account in self.waiting():
+            del self.open[account.id]
+        for memory in (self.paused, self.sizes, self._charges):
+            memory.clear()
+        self.calm_at = 0
 
     def charge(self, need):
         self._charges[need.id].append((self.now, need.cost))

@@ -11,7 +11,8 @@ def take_permits(ledger, account, node, grant):
         require(need.family not in ledger.paused, "pause", f"{account.id} started under {limit}")
         slot = None if need.per else grant["slots"][limit]
         if limit in account.permits:
-            require(account.permits[limit][1] == slot, "slot", f"{account.id} changed its slot")
+            is_same = account.permits[limit][1] in (slot, None)
+            require(is_same, "slot", f"{account.id} changed its slot")
             continue
         use, size = ledger.use(need, node) + need.cost, ledger.size(need)
         rule = "rate" if need.per else "limit"

@@ -51,6 +51,9 @@ class Merging:
         if memory and memory.task_id == call.task_id:
             del self._memories[call.needs[0].id]
 
+    def wipe(self):
+        self._memories.clear()
+
     def _joinable(self, call):
         return [
             other

@@ -55,6 +55,8 @@ def _are_alike(ledger, waiter, starter):
     one, other = waiter.call, starter.call
     if (one.queue, one.conflict, one.upstream) != (other.queue, other.conflict, other.upstream):
         return False
+    if one.batch or other.batch:
+        return one.batch_key == other.batch_key and not (waiter.starts or starter.starts)
     if bool(waiter.permits) != bool(starter.permits) or len(one.needs) != len(other.needs):
         return False
     return all(
@@ -97,7 +99,12 @@ def _exceeds_share(ledger, waiter, starter):
 
 def _hogs_worker(waiter, starter, worker):
     """Whether one queue has had the worker too often in a row, while another had a ready call."""
-    if waiter.call.needs or waiter.call.queue not in worker.queues:
+    if (
+        waiter.call.needs
+        or waiter.call.batch
+        or starter.call.batch
+        or waiter.call.queue not in worker.queues
+    ):
         return False
     if starter.call.queue == waiter.call.queue:
         for queue in worker.queues:

@@ -7,6 +7,8 @@ aside, beginning from the limits that are really full. Waiters cannot excuse eac
 import functools
 from collections import defaultdict
 
+from tests.store.spec.oracle import batches
+
 #: How long the store may take to notice that a bucket has room.
 LAG = 500
 #: A strict rate keeps a record of bounded size, so it may count a start for a little too long.
@@ -38,7 +40,8 @@ class Scene:
     def __init__(self, ledger, workers):
         self.ledger, self.workers = ledger, workers
         self.waiting = ledger.waiting()
-        self.awake = [each for each in self.waiting if each.arrives_by[0] < ledger.now]
+        self.awake = [each for each in self.waiting if self._is_awake(each)]
+        self.asked = functools.cache(self._asked)
         self.spare = functools.cache(self._spare)
         self.has_worker = functools.cache(self._has_worker)
         #: Limit id -> {waiter: cost}: what may be set aside for good, and what must be lent.
@@ -71,8 +74,19 @@ class Scene:
         excused = {account for account, _ in stuck}
         return [account for account in suspects if account not in excused]
 
+    def _is_awake(self, account):
+        if account.call.batch:
+            return batches.is_gathered(self.ledger, account)
+        return account.arrives_by[0] < self.ledger.now
+
+    def _asked(self, account):
+        call = account.call
+        return batches.heaviest_needs(self.ledger, account) if call.batch else call.needs
+
     def _needs(self, account):
-        return account.call.needs if account.call.queue is None else account.lacking
+        """Return what it must still get from the limits that all workers share."""
+        needs = self.asked(account)
+        return [need for need in needs if not need.per_worker and need.id not in account.permits]
 
     def _spare(self, need, node=None):
         if need.family in self.ledger.paused:
@@ -82,7 +96,7 @@ class Scene:
 
     def _has_room(self, account):
         return not any(need.family in self.ledger.paused for need in account.call.needs) and all(
-            need.cost <= self.spare(need) for need in account.lacking
+            need.cost <= self.spare(need) for need in self._needs(account)
         )
 
     def _has_worker(self, account):
@@ -91,7 +105,7 @@ class Scene:
         return any(
             account.call.queue in worker.queues
             and worker.free_slots
-            and all(self._fits_on(worker, need) for need in account.call.needs if need.per_worker)
+            and all(self._fits_on(worker, need) for need in self.asked(account) if need.per_worker)
             for worker in self.workers
         )
 
@@ -102,7 +116,7 @@ class Scene:
             theirs.id == need.id and spare < theirs.cost <= self.ledger.size(need)
             for other in self.waiting
             if other.call.queue in worker.queues
-            for theirs in other.call.needs
+            for theirs in self.asked(other)
         )
 
     def _note_standing_claims(self, account):
@@ -113,7 +127,7 @@ class Scene:
         is_held_back = not self.has_worker(account) or (
             account.permits and any(need.family in self.ledger.paused for need in call.needs)
         )
-        for need in account.lacking:
+        for need in self._needs(account):
             if call.retry and need.ordered:
                 self._kept[need.id][account] = need.cost
             elif is_held_back and not is_asleep:
