@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 from celery_antflow.errors import ConfigurationError
 
@@ -27,6 +27,9 @@ _INHERITED_TRANSPORT_OPTIONS = (
 # An outage of half a lease harms nothing. By default, Sentinel starts a failover once the primary
 # has been silent for 30 s, and Cluster after 15 to 23 s.
 _LEASES_THAT_OUTLAST_A_FAILOVER = {"sentinel": 90.0, "redis+cluster": 60.0, "rediss+cluster": 60.0}
+
+#: Which setting names the store. "backend" means that nobody chose it as the store.
+Origin = Literal["broker", "backend", "setting"]
 
 # These names go into keys, hash tags and SCAN patterns as they are.
 _PLAIN_NAME = re.compile(r"[\w.:/@-]{1,128}")
@@ -48,6 +51,9 @@ class Settings:
     max_deliveries: int | None = 5
     #: Seconds for which a call that has failed for good is kept. 0 keeps none.
     keep_failed: float = 7 * 24 * 3600.0
+    #: A broker that this one has replaced. Workers also run the calls that were stored for it.
+    old_broker_url: str | None = None
+    store_origin: Origin = field(default="setting", compare=False)
 
     def __post_init__(self) -> None:
         if not isinstance(self.store_url, str):
@@ -65,6 +71,10 @@ class Settings:
         _check_seconds("antflow_send_timeout", self.send_timeout)
         check_max_deliveries(self.max_deliveries, "antflow_max_deliveries")
         check_keep_failed(self.keep_failed, "antflow_keep_failed")
+        if self.old_broker_url is not None and not _scheme(str(self.old_broker_url)):
+            raise ConfigurationError(
+                "antflow_old_broker_url must be the URL that broker_url was before it changed."
+            )
         if self.send_to not in (None, "broker", "store"):
             raise ConfigurationError(
                 f"antflow_send_to must be 'broker' or 'store', not {self.send_to!r}."
@@ -79,7 +89,7 @@ class Settings:
     def from_app(cls, app: Any) -> Settings:
         """Read the app's configuration, which loads it if it was still pending."""
         conf = app.conf
-        url, inherited = _find_store(conf)
+        url, inherited, origin = _find_store(conf)
         options = conf.get("antflow_store_options") or {}
         if not isinstance(options, Mapping):
             raise ConfigurationError(
@@ -95,7 +105,7 @@ class Settings:
         given["max_deliveries"] = conf.get("antflow_max_deliveries", cls.max_deliveries)
         if isinstance(url, str):
             given.setdefault("lease", _LEASES_THAT_OUTLAST_A_FAILOVER.get(_scheme(url), cls.lease))
-        return cls(url, {**inherited, **options}, **given)
+        return cls(url, {**inherited, **options}, **given, store_origin=origin)
 
     @property
     def scheme(self) -> str:
@@ -145,24 +155,28 @@ def check_keep_failed(value: Any, what: str) -> None:
         )
 
 
-def _find_store(conf: Any) -> tuple[str, dict[str, Any]]:
+def _find_store(conf: Any) -> tuple[str, dict[str, Any], Origin]:
     """Return the store's URL, and the options of the broker or backend that it belongs to."""
     url = conf.get("antflow_store_url")
     if not url and conf.get("task_always_eager"):
-        return "memory://", {}
+        return "memory://", {}, "setting"
     broker = _redis_url(conf.broker_url or conf.broker_write_url)
     if broker and (not url or url == broker):
-        return broker, _broker_options(conf, _scheme(broker))
+        return broker, _broker_options(conf, _scheme(broker)), "broker"
     backend = _redis_url(conf.result_backend)
+    # Such a broker is private to one process, as in Celery's own test fixtures.
+    has_memory_broker = _scheme(str(conf.broker_url)) == "memory"
     if backend and (not url or url == backend):
-        return backend, _backend_options(conf)
+        return backend, _backend_options(conf), "setting" if url or has_memory_broker else "backend"
+    if not url and has_memory_broker:
+        return "memory://", {}, "setting"
     if not url:
         raise ConfigurationError(
             "Limits are kept in Redis, and neither the broker nor the result backend is Redis. "
             "Set antflow_store_url (in Django's settings, CELERY_ANTFLOW_STORE_URL) to a URL such "
             "as 'redis://localhost:6379/0'."
         )
-    return url, {}
+    return url, {}, "setting"
 
 
 def _redis_url(value: object) -> str | None:

@@ -15,6 +15,8 @@ from celery.worker import state
 from kombu.transport import redis, virtual
 
 from celery_antflow.compat import pools
+from celery_antflow.compat.full_broker import go_on_when_full
+from celery_antflow.compat.subscriptions import Subscription
 
 #: The key in a message's `delivery_info` that names the queue it came from.
 QUEUE_KEY = "antflow_queue"
@@ -53,6 +55,10 @@ class Prefetch:
             self._withheld = count
             self._apply()
 
+    def give_back(self, message: Any) -> bool:
+        """Return a message to the front of its queue, if that is safe. Tell whether it was."""
+        return False
+
     def _apply(self) -> None:
         """A channel of an unknown kind keeps Celery's prefetch."""
 
@@ -64,14 +70,14 @@ class Prefetch:
     def _consume(self, *, queue: str, callback: Callable[[Any], Any], **options: Any) -> Any:
         def receive(message: Any) -> Any:
             message.delivery_info[QUEUE_KEY] = queue
-            return None if self._put_back(message, queue) else callback(message)
+            return None if self._has_no_room() and self.give_back(message) else callback(message)
 
         return self._start_consuming(queue=queue, callback=receive, **options)
 
     def _start_consuming(self, **arguments: Any) -> Any:
         return self._basic_consume(**arguments)
 
-    def _put_back(self, message: Any, queue: str) -> bool:
+    def _has_no_room(self) -> bool:
         return False
 
 
@@ -97,6 +103,8 @@ class RedisPrefetch(VirtualPrefetch):
         self.counts_running_calls = "can_consume" in vars(self._channel.qos)
         self._is_full = False
         self._channel.qos.can_consume = self._can_consume
+        if isinstance(self._channel.qos, redis.QoS):
+            go_on_when_full(self._channel)
         if consumer.pool.is_green:
             self._next_read = 0.0
             self._drain_events = consumer.connection.drain_events
@@ -109,9 +117,13 @@ class RedisPrefetch(VirtualPrefetch):
         )
         return not self._is_full or bool(self._channel._in_poll)
 
-    def _put_back(self, message: Any, queue: str) -> bool:
+    def _has_no_room(self) -> bool:
+        return self._is_full
+
+    def give_back(self, message: Any) -> bool:
         channel, info = self._channel, message.delivery_info
-        if not self._is_full or not isinstance(channel.qos, redis.QoS):
+        queue = info[QUEUE_KEY]
+        if not isinstance(channel.qos, redis.QoS):
             return False
         # kombu restores a message by routing it again, which must not make copies in other queues.
         is_fanout = queue in channel.active_fanout_queues
@@ -138,16 +150,31 @@ class RedisPrefetch(VirtualPrefetch):
 class AmqpPrefetch(Prefetch):
     """AMQP has no prefetch of 0, so a worker with no room stops consuming until it has some.
 
-    Nothing here waits for RabbitMQ's answer, since only the consumer may read the connection.
+    Celery asks for one prefetch for the whole channel where it can, which may change at any time.
+    Otherwise each queue has its own, which takes a new `Subscription` to change.
     """
 
     def __init__(self, consumer: Any) -> None:
         super().__init__(consumer)
         self._sent_limit = 0
-        #: The arguments of `basic_consume`, by consumer tag.
-        self._subscriptions: dict[str, dict[str, Any]] = {}
-        self._paused: list[str] = []
-        self._is_paused = False
+        #: By the consumer tag that kombu knows.
+        self._subscriptions: dict[str, Subscription] = {}
+        channel = self._channel
+        self._basic_cancel, channel.basic_cancel = channel.basic_cancel, self._cancel
+        channel.basic_ack = self._noting(channel.basic_ack)
+        channel.basic_reject = self._noting(channel.basic_reject)
+
+    def withhold(self, count: int) -> None:
+        # A subscription may have filled up, though the count is the same.
+        self._withheld = count
+        self._apply()
+
+    def give_back(self, message: Any) -> bool:
+        # A quorum queue counts each return, and drops the message after a few.
+        if "x-delivery-count" in message.headers:
+            return False
+        message.requeue()
+        return True
 
     def _set_limit(self, size: int = 0, count: int = 0, is_global: bool = False) -> None:
         self._limit, self._is_global = count, is_global
@@ -155,41 +182,54 @@ class AmqpPrefetch(Prefetch):
         self._basic_qos(size, self._sent_limit, is_global)
         self._apply()
 
-    def _start_consuming(self, **arguments: Any) -> Any:
-        self._subscriptions[arguments["consumer_tag"]] = arguments
-        return self._basic_consume(**arguments)
+    def _start_consuming(self, *, callback: Callable[[Any], Any], **arguments: Any) -> Any:
+        def receive(message: Any) -> Any:
+            subscription.on_delivery(message)
+            return callback(message)
+
+        arguments["callback"] = receive
+        queues = {queue.name: queue for queue in self._consumer.task_consumer.queues}
+        subscription = Subscription(
+            self._channel, self._basic_consume, arguments, queues[arguments["queue"]]
+        )
+        subscription.size = self._consumer.initial_prefetch_count
+        if self._limit and not self._is_global:
+            self._basic_qos(0, subscription.size, False)
+        answer = self._basic_consume(**arguments)
+        self._subscriptions[arguments["consumer_tag"]] = subscription
+        return answer
+
+    def _cancel(self, tag: str, **options: Any) -> None:
+        subscription = self._subscriptions.pop(tag, None)
+        if present_tag := subscription.tag if subscription else tag:
+            self._basic_cancel(present_tag, **options)
+
+    def _noting(self, answer: Callable[..., Any]) -> Callable[..., Any]:
+        def note_and_answer(delivery_tag: int, *args: Any, **kwargs: Any) -> Any:
+            for subscription in self._subscriptions.values():
+                subscription.on_ack(delivery_tag)
+            # First, since RabbitMQ sends the next message as soon as it has the ack.
+            self._apply()
+            return answer(delivery_tag, *args, **kwargs)
+
+        return note_and_answer
 
     def _limit_to_send(self) -> int:
-        # With quorum queues the prefetch belongs to each subscription, and is fixed when it begins.
         if not (self._limit and self._is_global):
             return self._limit
         return min(max(self._limit - self._withheld, 1), _LARGEST_AMQP_PREFETCH)
 
     def _apply(self) -> None:
+        if not self._limit:
+            return
         if self._sent_limit != self._limit_to_send():
             self._sent_limit = self._limit_to_send()
             self._channel.send_method(amqp.spec.Basic.Qos, "lBb", (0, self._sent_limit, True))
-        must_pause = 0 < self._limit <= self._withheld
-        if must_pause != self._is_paused:
-            self._is_paused = must_pause
-            self._pause() if must_pause else self._resume()
-
-    def _pause(self) -> None:
-        task_consumer = self._consumer.task_consumer
-        for queue in filter(_may_lose_its_consumers, task_consumer.queues):
-            if tag := task_consumer._active_tags.get(queue.name):
-                self._channel.basic_cancel(tag, nowait=True)
-                self._paused.append(tag)
-
-    def _resume(self) -> None:
-        paused, self._paused = self._paused, []
-        wanted = set(self._consumer.task_consumer._active_tags.values())
-        for tag in wanted.intersection(paused):
-            self._basic_consume(**{**self._subscriptions[tag], "nowait": True})
-
-
-def _may_lose_its_consumers(queue: Any) -> bool:
-    """RabbitMQ deletes some queues once they have no consumer, and moves others to a new one."""
-    arguments = queue.queue_arguments or {}
-    is_temporary = queue.auto_delete or queue.expires or "x-expires" in arguments
-    return not (is_temporary or arguments.get("x-single-active-consumer"))
+        allowed = self._limit - self._withheld
+        for subscription in list(self._subscriptions.values()):
+            if allowed <= 0:
+                subscription.pause()
+            elif self._is_global:
+                subscription.resume()
+            else:
+                subscription.allow(allowed, self._consumer.initial_prefetch_count)

@@ -27,6 +27,7 @@ from celery_antflow.tasks.setup import check_tasks
 from celery_antflow.worker.cold_shutdown import ColdShutdown
 from celery_antflow.worker.dispatch.task_rates import is_paced_at_start
 from celery_antflow.worker.gate import Gate
+from celery_antflow.worker.intake.start_up import check_servers
 
 logger = logging.getLogger("celery_antflow")
 
@@ -55,6 +56,7 @@ class GateStep(bootsteps.StartStopStep):
             check()
             self.settings = dataclasses.replace(store_for(consumer.app).settings, **flags)
             check_tasks(consumer.app, consumer.controller.pool_cls)
+            check_servers(consumer.app)
         except ConfigurationError as error:
             raise SystemExit(f"celery-antflow: {error}") from None
         # Before the pool forks, so that its processes share the identity and the lease's validity.

@@ -13,8 +13,10 @@ from celery_antflow.worker.dispatch.claims import ClaimRunner
 from celery_antflow.worker.dispatch.task_rates import TaskRates
 from celery_antflow.worker.execution.slots import Slots
 from celery_antflow.worker.intake.arrivals import Intake
-from celery_antflow.worker.intake.receipts import Receipts
+from celery_antflow.worker.intake.handback import Handback
+from celery_antflow.worker.intake.receipts import EVERYTHING, Receipts
 from celery_antflow.worker.intake.routes import Routes
+from celery_antflow.worker.intake.start_up import Introduction
 from celery_antflow.worker.intake.window import Window
 
 
@@ -24,10 +26,11 @@ class Session:
         consumer: Any,
         worker: WorkerIdentity,
         slots: Slots,
-        client: ExchangeClient | None = None,
-        wake: Callable[[], None] | None = None,
+        client: ExchangeClient,
+        wake: Callable[[], None],
     ) -> None:
         self._slots, self._client = slots, client
+        self._handback = Handback()
         self.routes = Routes(consumer, worker)
         self.rates = TaskRates(consumer)
         self.window = Window()
@@ -37,22 +40,37 @@ class Session:
             self.routes, self.rates, self.announcer, slots, self.receipts.redelivery_window
         )
         self.claims = ClaimRunner(consumer, slots, self.announcer, self.rates, worker.group)
+        self._introduction = Introduction(consumer.app, wake)
 
     @property
     def deadlines(self) -> tuple[float | None, ...]:
         """When `settle` next has something to do, on the monotonic clock."""
-        return self.receipts.next_deadline, self.window.broker_turn_ends
+        return self.receipts.next_deadline, self.window.broker_turn_ends, self._handback.pause_ends
 
     def settle(self, *, is_stuck: bool, on_their_way: int) -> None:
         """Ack what the store has, and set the prefetch. `is_stuck` says that it takes no call."""
+        if not self.intake.is_open:
+            self._open_intake()
+        now, is_stuck = time.monotonic(), is_stuck or self._introduction.has_failed
         withheld = self.window.withheld(
-            time.monotonic(),
+            now,
             pool_size=self._slots.size,
             running=0 if self.receipts.prefetch.counts_running_calls else self._slots.acks_late,
             stuck=len(self.intake) + on_their_way if is_stuck else 0,
         )
-        self.receipts.settle(withheld)
+        self.receipts.settle(EVERYTHING if self._handback.is_pausing(now) else withheld)
 
     def close(self) -> None:
+        self._introduction.close()
         self.receipts.close()
         self.announcer.close()
+
+    def _open_intake(self) -> None:
+        """The store must have answered first, since a call on its way cannot be given back."""
+        if not self.routes.marks and (marks := self._introduction.marks):
+            self.routes.serve(marks)
+        if self.routes.marks:
+            self.intake.is_open = self._client.has_subscribed(self.routes.subscription)
+
+    def _offer(self, request: Any, now: float) -> bool:
+        return self._handback.begin_offer(request.id, now) and self.receipts.give_back(request)

@@ -1,6 +1,7 @@
 """A private RabbitMQ node."""
 
 import os
+import re
 import shutil
 import signal
 import socket
@@ -10,8 +11,8 @@ from pathlib import Path
 from tests.harness.processes import Process, find_program, free_port
 from tests.harness.waiting import wait_until
 
-# The command that Debian puts on PATH is a wrapper that runs the system's node, as its own user.
-_DEBIAN_SERVER = "/usr/lib/rabbitmq/bin/rabbitmq-server"
+#: Names the server's program, to test on another than the first on PATH.
+SERVER_VARIABLE = "ANTFLOW_TEST_RABBITMQ"
 
 
 class RabbitMQ:
@@ -21,6 +22,8 @@ class RabbitMQ:
     """
 
     def __init__(self):
+        self._program = Path(os.environ.get(SERVER_VARIABLE) or find_program("rabbitmq-server"))
+        self._path = _path_with_erlang(self._program)
         self.port = free_port()
         self.directory = Path(tempfile.mkdtemp(prefix="antflow-rabbitmq-"))
         self.process = None
@@ -28,7 +31,7 @@ class RabbitMQ:
         self._env = self._configure(epmd_port)
         # Left to Erlang, the port mapper would listen everywhere and outlive the node.
         self._epmd = Process(
-            [find_program("epmd"), "-address", "127.0.0.1", "-port", epmd_port],
+            [shutil.which("epmd", path=self._path), "-address", "127.0.0.1", "-port", epmd_port],
             self.directory / "epmd.log",
         )
         try:
@@ -50,12 +53,14 @@ class RabbitMQ:
 
     def start(self):
         self.process = Process(
-            [find_program(_DEBIAN_SERVER, "rabbitmq-server")],
+            [self._program],
             self.directory / "log",
             env=self._env,
             cwd=self.directory,
         )
         self.process.wait_for_log("Server startup complete", timeout=100)
+        version = re.search(r"Starting RabbitMQ (\d+)", self.process.log)[1]
+        assert int(version) >= 4, f"Set {SERVER_VARIABLE} to RabbitMQ 4, as `scripts/test` does."
 
     def stop(self):
         self.process.signal(signal.SIGTERM)
@@ -85,6 +90,7 @@ class RabbitMQ:
             (self.directory / name).write_text(text)
         return {
             **{name: value for name, value in os.environ.items() if "RABBITMQ" not in name},
+            "PATH": self._path,
             "HOME": str(self.directory),
             "ERL_EPMD_PORT": str(epmd_port),
             "ERL_EPMD_ADDRESS": "127.0.0.1",
@@ -104,6 +110,12 @@ class RabbitMQ:
                 "-kernel inet_dist_use_interface {127,0,0,1}"
             ),
         }
+
+
+def _path_with_erlang(program):
+    """conda installs Erlang in the same prefix as RabbitMQ, which need not be on PATH."""
+    beside = [it / "bin" for it in program.resolve().parents if (it / "bin" / "erl").exists()]
+    return os.pathsep.join(map(str, [*beside[:1], os.environ["PATH"]]))
 
 
 def _is_listening(port):

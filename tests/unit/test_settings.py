@@ -37,6 +37,8 @@ def test_defaults():
         ({"broker_url": "redis+socket:///run/r.sock"}, "redis+socket:///run/r.sock"),
         ({"broker_url": REDIS, "task_always_eager": True}, "memory://"),
         ({"antflow_store_url": REDIS, "task_always_eager": True}, REDIS),
+        ({"broker_url": "memory://"}, "memory://"),
+        ({"broker_url": "memory://", "result_backend": BACKEND}, BACKEND),
     ],
 )
 def test_which_url_is_the_store(conf, expected):
@@ -146,6 +148,7 @@ def test_another_server_inherits_nothing():
         ("antflow_worker_group", 1),
         ("antflow_send_to", "redis"),
         ("antflow_send_timeout", 0),
+        ("antflow_old_broker_url", "old.invalid:5672"),
         ("antflow_keep_failed", -1),
         ("antflow_keep_failed", True),
         ("antflow_keep_failed", "7d"),

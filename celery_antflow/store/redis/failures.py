@@ -107,7 +107,8 @@ _CAUSES = (
     _Cause(
         r"\bBUSY\b",
         "is busy with a long script",
-        "Wait for the script, or end it with SCRIPT KILL.",
+        "Wait for it. One that has written nothing yet can be ended with FUNCTION KILL or SCRIPT "
+        "KILL, whichever Redis names here.",
     ),
     _Cause(
         r"\bCLUSTERDOWN\b",
@@ -186,15 +187,10 @@ def eviction_warning(client: redis.Redis) -> str | None:
         # An ACL may forbid INFO, and limits work without it.
         return None
     policy = memory.get("maxmemory_policy", "noeviction")
-    if not memory.get("maxmemory") or policy == "noeviction":
+    # The other policies drop only keys that expire, and no call or permit is in such a key.
+    if not memory.get("maxmemory") or not policy.startswith("allkeys"):
         return None
-    consequence = (
-        "rate budgets, finished runs and the records that stop a redelivered call from running "
-        "twice"
-        if policy.startswith("volatile")
-        else "any key, so waiting calls can be lost and limits exceeded"
-    )
     return (
-        f"The store's maxmemory-policy is {policy}. When it is full, Redis may drop {consequence}. "
-        "Set maxmemory-policy to noeviction, or point antflow_store_url at a server that has it."
+        f"The store's maxmemory-policy is {policy}. When it is full, Redis may drop any key, so "
+        "waiting calls can be lost and limits exceeded. Set maxmemory-policy to noeviction."
     )

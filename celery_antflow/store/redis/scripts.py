@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -40,9 +42,22 @@ class Scripts:
         # read, and may still release permits. If the refusal will last, as on Redis 6.2 or under an
         # ACL that forbids functions, we stop asking.
         reply = _evaluate(execute, name, values)
-        if not is_transient(refusal):
+        if not is_transient(refusal) and "Function not found" not in str(refusal):
             self._uses_functions = False
         return reply
+
+
+def remove_other_libraries(execute: Execute) -> None:
+    """Remove other releases' libraries of Functions. A process that still needs one loads it again.
+
+    Only a worker does this, as it starts, or two releases would keep replacing each other.
+    """
+    # Redis 6.2 has no Functions, an ACL may forbid them, and another worker may have been quicker.
+    with contextlib.suppress(ResponseError):
+        for library in execute("FUNCTION", "LIST", "LIBRARYNAME", "antflow_*"):
+            name = library[library.index(b"library_name") + 1].decode()
+            if name != lua.library().name and re.fullmatch("antflow_[0-9a-f]{12}", name):
+                execute("FUNCTION", "DELETE", name)
 
 
 def _call_function(execute: Execute, name: str, values: tuple[Any, ...]) -> Any:

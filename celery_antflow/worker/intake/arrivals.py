@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import time
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -48,9 +49,15 @@ class Intake:
         self._redelivery_window = redelivery_window
         #: Requests, each with the time at which it came.
         self._received: deque[tuple[Any, float]] = deque()
+        #: False until the store has answered this connection's subscription.
+        self.is_open = False
 
     def __len__(self) -> int:
         return len(self._received)
+
+    def __bool__(self) -> bool:
+        """Tell whether there are calls that may enter."""
+        return self.is_open and bool(self._received)
 
     def receive(self, request: Any) -> None:
         self._received.append((request, time.monotonic()))
@@ -59,7 +66,7 @@ class Intake:
         """Return the calls to enter next, in the order in which they came."""
         arrivals: list[Arrival] = []
         size = 0
-        while self._received and len(arrivals) < protocol.MOST_IN_A_BATCH:
+        while self and len(arrivals) < protocol.MOST_IN_A_BATCH:
             if arrival := self.prepare(*self._received.popleft()):
                 arrivals.append(arrival)
                 size += len(arrival.message)
@@ -69,6 +76,18 @@ class Intake:
 
     def put_back(self, arrival: Arrival) -> None:
         self._received.appendleft((arrival.request, arrival.received_at))
+
+    def give_back(self, has_gone: Callable[[Any], bool]) -> int:
+        """Forget the requests for which `has_gone` is true, and return how many there were."""
+        count = len(self._received)
+        # The newest goes first, since each one goes to the front of its queue.
+        for _ in range(count):
+            request, received_at = self._received.pop()
+            if has_gone(request):
+                self._slots.forget(request)
+            else:
+                self._received.appendleft((request, received_at))
+        return count - len(self._received)
 
     def prepare(self, request: Any, received_at: float) -> Arrival | None:
         """Work out a call's limits. Returns None if it has ended here, as when it has a bad key."""

@@ -20,6 +20,8 @@ _AMQP_ACK_SETTLES = 30
 _AMQP_ACK_MAY_WAIT = 1
 # Confirmations go with other batches, and get one of their own only after this long.
 _CONFIRMATION_MAY_WAIT = 0.5
+#: More than any prefetch, for `Receipts.settle`.
+EVERYTHING = 1 << 30
 
 
 class _Debt(NamedTuple):
@@ -71,6 +73,15 @@ class Receipts:
             # The consumer meets the same error, and connects again.
             logger.info("Could not change the prefetch: %r", error)
         self._ack(debts)
+
+    def give_back(self, request: Any) -> bool:
+        """Stop consuming until the next `settle`, and return a message to its queue if possible."""
+        try:
+            self.prefetch.withhold(EVERYTHING)
+            return self.prefetch.give_back(request.message)
+        except Exception as error:
+            logger.info("Could not return a message to the broker: %r", error)
+            return False
 
     def close(self) -> None:
         self._ack(list(self._unacked))

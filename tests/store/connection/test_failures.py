@@ -88,7 +88,7 @@ def test_a_server_in_a_long_script(make_redis, failure_of):
     server = make_redis(lua_time_limit=10)
     with busy(server, "EVAL", "while true do end", 0):
         failure = failure_of(server.url)
-    assert "SCRIPT KILL" in str(failure) and failure.transient
+    assert "FUNCTION KILL or SCRIPT KILL" in str(failure) and failure.transient
 
 
 @contextlib.contextmanager
@@ -126,22 +126,17 @@ def test_a_url_that_does_not_suit_the_server(redis_server, failure_of, url, opti
     assert words in str(failure) and not failure.transient
 
 
-@pytest.mark.parametrize(
-    ("maxmemory", "policy", "words"),
-    [("100mb", "allkeys-lru", "any key"), ("100mb", "volatile-ttl", "running twice")],
-)
-def test_a_policy_that_can_drop_keys_gets_a_warning(
-    make_redis, open_client, maxmemory, policy, words
-):
-    server = make_redis(maxmemory=maxmemory, maxmemory_policy=policy)
+def test_a_policy_that_can_drop_any_key_gets_a_warning(make_redis, open_client):
+    server = make_redis(maxmemory="100mb", maxmemory_policy="allkeys-lru")
     warning = eviction_warning(open_client(server.url))
-    assert policy in warning and words in warning and "noeviction" in warning
+    assert "allkeys-lru" in warning and "noeviction" in warning
 
 
 @pytest.mark.parametrize(
     "config",
     [
         {"maxmemory": "100mb"},
+        {"maxmemory": "100mb", "maxmemory_policy": "volatile-ttl"},
         {"maxmemory_policy": "allkeys-lru"},
         {"user": "default on nopass ~* +@all -info"},
     ],

@@ -4,13 +4,14 @@ import pytest
 from celery import Celery
 
 from celery_antflow import control
-from celery_antflow.send.brokers import broker_mark
+from celery_antflow.send.brokers import plain_mark
 from tests.harness import get_all, latch, stays
 from tests.workers.busy.helpers import occupy, wait_until_in_store
 
 
 def mark_of(url, **options):
-    return broker_mark(Celery(broker=url, broker_transport_options=options, set_as_current=False))
+    app = Celery(broker=url, broker_transport_options=options, set_as_current=False)
+    return plain_mark(app.connection_for_read())
 
 
 @pytest.mark.parametrize(

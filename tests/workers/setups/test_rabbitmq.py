@@ -3,13 +3,20 @@
 import uuid
 
 import pytest
-from celery import chain, chord
+from celery import Celery, chain, chord
+from kombu import Exchange, Queue
 
-from celery_antflow import Semaphore
+from celery_antflow import Semaphore, apps
+from celery_antflow.send.brokers import broker_mark
+from celery_antflow.send.destinations import sole_queue
 from tests.harness import Proxy, RabbitMQ, get_all, latch, stays, wait_until
 from tests.harness.lines import hold, line_up, parked
+from tests.workers.busy.helpers import messages_in_broker
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(300)]
+
+CHANNEL_PREFETCH = {"broker_transport": "tests.apps.channel_prefetch:Transport"}
+QUORUM = {"task_default_queue_type": "quorum", "task_default_exchange_type": "topic"}
 
 
 @pytest.fixture(scope="module")
@@ -119,7 +126,7 @@ def test_a_parked_call_goes_to_a_worker_of_the_queue_that_its_topic_matched(open
 
 
 def test_quorum_queues_with_a_line_longer_than_the_prefetch(open_site):
-    site = open_site(task_default_queue_type="quorum", task_default_exchange_type="topic")
+    site = open_site(**QUORUM)
     site.start_worker()
     results = [hold(site, site.tasks.late), *line_up(site.tasks.late, range(1, 20))]
     assert site.tasks.plain.delay(1).get(timeout=30) == 1
@@ -128,6 +135,56 @@ def test_quorum_queues_with_a_line_longer_than_the_prefetch(open_site):
     assert get_all(results) == list(range(21))
     assert site.spans("work").order("n") == list(range(21))
     site.assert_no_leaks()
+
+
+@pytest.mark.parametrize(
+    "kind", [{}, QUORUM, CHANNEL_PREFETCH], ids=["classic", "quorum", "channel"]
+)
+def test_plain_tasks_pass_limited_ones_while_the_store_is_away(open_site, make_redis, kind):
+    store = make_redis()
+    site = open_site(antflow_store_url=store.url, **kind)
+    site.start_worker(concurrency=1)
+    store.stop()
+    limited = [site.tasks.wide.delay(n) for n in range(40)]
+    plain = [site.tasks.plain.delay(n, "go") for n in range(40)]
+    site.wait_for_spans(1, "plain")
+    # The prefetch of 4 has grown only for the limited calls. A new subscription may add 4 more.
+    stays(lambda: messages_in_broker(site) >= 40 - 1 - 2 * 4, 1)
+    latch().open()
+    assert get_all(plain) == list(range(40))
+    store.start()
+    assert get_all(limited) == list(range(40))
+    assert site.spans("work").order("n") == list(range(40))
+
+
+def test_a_topic_sends_a_call_to_the_queue_that_rabbitmq_would(rabbitmq):
+    patterns = ["orders.#", "#.paid", "a.#.b", "*", "#", "a.*.b", "#.#", "*.#", "a+", "a#", ""]
+    keys = ["orders", "orders.eu", "paid", "a.b", "a..b", "a.x.y.b", "aa", "a+", "a#", ".", ""]
+    app = Celery(broker=rabbitmq.url, set_as_current=False)
+    exchange = Exchange(uuid.uuid4().hex, "topic")
+    queues = [Queue(uuid.uuid4().hex, exchange, pattern) for pattern in patterns]
+    with app.connection_for_write(transport_options={"confirm_publish": True}) as connection:
+        channel = connection.default_channel
+        for key in keys:
+            connection.Producer().publish("", exchange=exchange, routing_key=key, declare=queues)
+            reached = [it.routing_key for it in queues if it(channel).get(no_ack=True)]
+            ours = [it.routing_key for it in queues if sole_queue(app, exchange.name, key, [it])]
+            assert ours == reached, key
+
+
+def test_a_node_is_known_under_another_name_and_told_from_another_node(rabbitmq, redis_server):
+    def mark_at(url):
+        app = Celery(broker=url, set_as_current=False)
+        app.conf.antflow_store_url = redis_server.url
+        try:
+            return broker_mark(app)
+        finally:
+            apps.forget(app)
+
+    first = mark_at(rabbitmq.url)
+    assert mark_at(rabbitmq.url.replace("127.0.0.1", "localhost")) == first
+    with RabbitMQ() as other:
+        assert mark_at(other.url) != first
 
 
 def test_a_call_prefetched_by_a_worker_that_dies_is_not_lost(open_site, closing, redis_server):
@@ -166,7 +223,7 @@ def test_a_holder_and_its_line_outlive_a_restart_of_the_broker(open_site, rabbit
 @pytest.mark.parametrize("pool", ["threads", "gevent", "asyncio"])
 def test_a_busy_worker_goes_on_after_it_has_reconnected(open_site, rabbitmq, pool):
     """Celery then raises its prefetch at each ack, from whichever thread has acked."""
-    site = open_site()
+    site = open_site(**CHANNEL_PREFETCH)
     with Proxy(rabbitmq) as link:
         url = rabbitmq.url.replace(str(rabbitmq.port), str(link.port))
         worker = site.start_worker(pool=pool, concurrency=12, settings={"broker_url": url})

@@ -67,7 +67,9 @@ def test_an_acl_user_with_the_documented_rights(closing, make_site, is_cluster, 
     servers = store.nodes if is_cluster else [store]
     denied = {entry["object"] for server in servers for entry in server.client.acl_log(100)}
     # Redis 6.2 refuses CLIENT SETINFO, with which redis-py only announces its version.
-    assert denied - {"client"} == (set() if may_use_functions else {"fcall"})
+    assert {name.partition("|")[0] for name in denied} - {"client"} == (
+        set() if may_use_functions else {"fcall", "function"}
+    )
     holder = store.owner("default") if is_cluster else store
     assert [server for server in servers if server.client.info("keyspace")] == [holder]
     assert list(holder.client.info("keyspace")) == ["db0" if is_cluster else "db3"]
