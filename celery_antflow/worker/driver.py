@@ -20,6 +20,8 @@ class Driver:
     def __init__(self, turn: Callable[[], None]) -> None:
         #: Held during a turn.
         self.lock = threading.RLock()
+        #: Set by `wake`, and cleared by the gate.
+        self.has_news = True
         self._turn = turn
         self._hub: Any = None
         self._hub_thread: int | None = None
@@ -63,6 +65,11 @@ class Driver:
 
     def wake(self) -> None:
         """Ask for a turn, from any thread or greenlet."""
+        self.has_news = True
+        self.wake_for_task()
+
+    def wake_for_task(self) -> None:
+        """Like `wake`, where nothing has happened but that a task has come or ended."""
         if self._is_requested:
             return
         self._is_requested = True

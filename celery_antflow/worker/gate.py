@@ -33,7 +33,7 @@ class Gate:
         self, consumer: Any, store: Store, settings: Settings, worker: WorkerIdentity
     ) -> None:
         self.driver = Driver(self.turn)
-        self.slots = Slots(consumer, settings.max_concurrent_executions, self.driver.wake)
+        self.slots = Slots(consumer, settings.max_concurrent_executions, self.driver.wake_for_task)
         self.lease = WorkerLease(store, worker.node, self.slots.fence)
         self.exchanges = Exchanges(self.lease, self.slots, self.driver.wake)
         self.outbox = self.exchanges.outbox
@@ -43,6 +43,8 @@ class Gate:
         self._dispatcher: Dispatcher[Any, Claim] = Dispatcher()
         self._last_session: Session | None = None
         self._was_woken = False
+        #: The last turn left nothing to do but to run plain tasks.
+        self._is_quiet = False
 
     @property
     def is_flushed(self) -> bool:
@@ -77,16 +79,26 @@ class Gate:
         session.window.on_message()
         if needs_store(request):
             session.intake.receive(request)
+            self.driver.has_news = True
         else:
             self._dispatcher.on_plain_task(request)
         if self._consumer.hub:
-            self.driver.wake()
+            self.driver.wake_for_task()
         else:
             # The consumer is about to block on the broker, and the ack must come before that.
             self.driver.turn_now()
 
     def turn(self) -> None:
         """Take in what has happened, tell the store, and fill the free slots."""
+        for execution in self.slots.collect():
+            self._on_end(execution)
+        if self._is_quiet and not (self.driver.has_news or self.slots.needs_another_look):
+            # Plain tasks should not pay for looking at all that concerns the store.
+            for request in self._dispatcher.take_plain(self.slots.free):
+                self.slots.run(request)
+            self._write_jobs()
+            return
+        self._is_quiet = self.driver.has_news = False
         self._take_events()
         if self._should_gather():
             return
@@ -101,10 +113,13 @@ class Gate:
             self.slots.run(request)
         while claim := self._dispatcher.next_claim(self.slots.free if self.session else 1):
             self._run(claim)
-        if self.driver.is_on_hub:
-            pools.write_jobs_now(self._consumer.pool, self._consumer.hub)
+        self._write_jobs()
         self._settle_with_broker()
         self._plan_next_turn()
+
+    def _write_jobs(self) -> None:
+        if self.driver.is_on_hub:
+            pools.write_jobs_now(self._consumer.pool, self._consumer.hub)
 
     def _on_wake(self) -> None:
         """The store has news. It is called from the thread that reads the lease's inbox."""
@@ -115,8 +130,6 @@ class Gate:
             self.lease.beat_in(0.05)
 
     def _take_events(self) -> None:
-        for execution in self.slots.collect():
-            self._on_end(execution)
         if self.exchanges.client.is_failing:
             self._dispatcher.on_store_failure()
         self._take_reply()
@@ -126,6 +139,8 @@ class Gate:
             self._dispatcher.on_wake()
 
     def _on_end(self, execution: Execution) -> None:
+        if execution.claim or execution.doomed_pid or execution.snooze is not None:
+            self._is_quiet = False
         if execution.doomed_pid:
             self.outbox.dead_children.append(self._worker.child(execution.doomed_pid))
         if claim := execution.claim:
@@ -202,7 +217,8 @@ class Gate:
             session.settle(is_stuck=bool(is_stuck), on_their_way=on_their_way)
 
     def _plan_next_turn(self) -> None:
-        if self._dispatcher.has_decision(self._free_slots(), has_changes=self._has_changes()):
+        has_changes = self._has_changes()
+        if self._dispatcher.has_decision(self._free_slots(), has_changes=has_changes):
             self.driver.wake()
         if self.slots.needs_another_look:
             self.driver.wake_in(0.01)
@@ -211,3 +227,5 @@ class Gate:
             deadlines += (*session.deadlines, session.rates.next_token)
         for deadline in filter(None, deadlines):
             self.driver.wake_in(deadline - time.monotonic())
+        is_waiting = has_changes or any(deadlines) or not session or len(session.intake)
+        self._is_quiet = self._dispatcher.has_only_plain_tasks and not is_waiting

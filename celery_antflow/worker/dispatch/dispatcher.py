@@ -72,6 +72,15 @@ class Dispatcher(Generic[Plain, Claim]):
     def has_tasks_in_hand(self) -> bool:
         return bool(self._plain or self._claims)
 
+    @property
+    def has_only_plain_tasks(self) -> bool:
+        """Whether no slot is owed to the store, and nothing is to be asked of it."""
+        is_settled = self.exchange is Exchange.ANSWERED and self.backlog is Backlog.EMPTY
+        return is_settled and not (self._claims or self._seats)
+
+    def take_plain(self, most: int) -> list[Plain]:
+        return [self._plain.popleft() for _ in range(min(most, len(self._plain)))]
+
     def on_plain_task(self, task: Plain) -> None:
         self._plain.append(task)
 
@@ -106,7 +115,7 @@ class Dispatcher(Generic[Plain, Claim]):
             self.exchange, self._asked_slots = Exchange.AWAITED, slots
             if self.backlog is Backlog.WOKEN:
                 self.backlog = Backlog.READY
-        return Decision([self._plain.popleft() for _ in range(count)], slots)
+        return Decision(self.take_plain(count), slots)
 
     def has_decision(self, free: int, *, has_changes: bool) -> bool:
         """Tell whether `decide` would start or send anything."""
