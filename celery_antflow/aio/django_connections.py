@@ -16,6 +16,7 @@ from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from celery_antflow.aio.awaiting import Call, current_call
+from celery_antflow.compat.coroutines import threads_of
 
 logger = logging.getLogger("celery_antflow")
 
@@ -49,7 +50,7 @@ def submit(executor: Executor, function: Callable[[], _R]) -> Future[_R]:
     """Submit a coroutine's function to an executor that the coroutine has named."""
     if not isinstance(executor, ThreadPoolExecutor):
         return executor.submit(function)
-    if getattr(executor, "_max_workers") > 1:  # noqa: B009
+    if threads_of(executor) > 1:
         return executor.submit(closing_after, function)
     # On a single thread, as Django's async ORM has, one function can go on where another left off:
     # `aiterator()` keeps a cursor open. So the connection lasts as long as the calls that use it.

@@ -25,7 +25,8 @@ def lifespan(function: _F) -> _F:
     The code before its `yield` runs on the process's event loop before the first task, and the
     rest at shutdown. Several open in the order of their definition, and close in reverse.
     """
-    if not inspect.isasyncgenfunction(function) or any(
+    is_generator = bool(inspect.isasyncgenfunction(function))
+    if not is_generator or any(
         parameter.default is parameter.empty
         for parameter in inspect.signature(function).parameters.values()
     ):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import types
 import weakref
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import celery
@@ -63,6 +64,10 @@ def stop_if_asked() -> None:
 def ended_child_pids(pool: Any) -> list[int]:
     """Return the processes of a prefork pool that have ended, and are not replaced yet."""
     return [process.pid for process in pool._pool._pool if process.exitcode is not None]
+
+
+def threads_of(executor: ThreadPoolExecutor) -> int:
+    return executor._max_workers
 
 
 def request_of(accept_callback: Any) -> Any:

@@ -107,7 +107,7 @@ class _RedisListener(Reader):
             self._pubsub.unsubscribe(*channels)
 
     def read(self, woken: threading.Event) -> Endings:
-        subscribed = []
+        subscribed: list[str] = []
         deadline = time.monotonic() + _SECONDS_TO_LISTEN
         while (left := deadline - time.monotonic()) > 0 and (
             message := self._pubsub.get_message(timeout=0 if subscribed else left)

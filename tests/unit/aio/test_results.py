@@ -53,6 +53,8 @@ def app_on(redis_server, monkeypatch):
 
     yield make
     wait_until(lambda: "antflow-results" not in [each.name for each in threading.enumerate()])
+    # A result that is collected later would unsubscribe, and retry for long on a dead server.
+    gc.collect()
     for app in made:
         apps.forget(app)
 
