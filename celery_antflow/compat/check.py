@@ -26,6 +26,7 @@ IN_EVERY_PROCESS = {
     "celery.backends.base:Backend": "store_result",
     "celery.result:AsyncResult": "_cache _maybe_set_cache",
     "celery.utils.dispatch.signal:Signal": "_live_receivers",
+    "concurrent.futures:ThreadPoolExecutor": "_max_workers",
 }
 
 IN_WORKERS = {
