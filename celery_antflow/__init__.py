@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from celery_antflow import context, control
+    from celery_antflow.aio.client.results import aget
+    from celery_antflow.aio.lifespan import lifespan
     from celery_antflow.aio.pool.pool import AsyncioPool
     from celery_antflow.blocks.contexts import (
         call_rate_has_capacity,
@@ -12,6 +14,7 @@ if TYPE_CHECKING:
         mutex,
         rate_limit,
     )
+    from celery_antflow.blocks.shared_limiter import SharedLimiter
     from celery_antflow.errors import (
         AntflowError,
         CallDropped,
@@ -22,48 +25,71 @@ if TYPE_CHECKING:
         WaitTimeout,
     )
     from celery_antflow.installation import install
+    from celery_antflow.limits.batching import Batch
     from celery_antflow.limits.fairness import Fair
     from celery_antflow.limits.merging import Debounce, Unique
     from celery_antflow.limits.shared import RateLimit, Semaphore
-    from celery_antflow.monitor.queries import status
+    from celery_antflow.monitor.diagnosis import Finding
+    from celery_antflow.monitor.queries import astatus, status
+    from celery_antflow.monitor.queues import QueueStatus
+    from celery_antflow.monitor.runs import RunReport
+    from celery_antflow.monitor.views import CallStatus, LimitStatus
+    from celery_antflow.monitor.why import Explanation
     from celery_antflow.permit import Permit
     from celery_antflow.pipeline.client.run import Run
     from celery_antflow.pipeline.definition.stage import Stage
-    from celery_antflow.pipeline.executor import AsyncExecutor
+    from celery_antflow.pipeline.executor import AsyncExecutor, WaitStrategy
     from celery_antflow.pipeline.pipeline import Pipeline
-    from celery_antflow.pipeline.results import PipelineResult
+    from celery_antflow.pipeline.results import PipelineResult, RunStats, StageStats
     from celery_antflow.running import current_permit
     from celery_antflow.signals import task_blocked
     from celery_antflow.tasks.decorator import limited_task
     from celery_antflow.tasks.snooze import Snooze
+    from celery_antflow.tasks.types import AsyncLimitedTask, LimitedTask
 
 __all__ = [
     "AntflowError",
     "AsyncExecutor",
+    "AsyncLimitedTask",
     "AsyncioPool",
+    "Batch",
     "CallDropped",
+    "CallStatus",
     "ConfigurationError",
     "Debounce",
+    "Explanation",
     "Fair",
+    "Finding",
     "LeaseLost",
+    "LimitStatus",
+    "LimitedTask",
     "Permit",
     "Pipeline",
     "PipelineResult",
+    "QueueStatus",
     "RateLimit",
     "Run",
+    "RunReport",
+    "RunStats",
     "Semaphore",
+    "SharedLimiter",
     "Snooze",
     "Stage",
+    "StageStats",
     "StoreUnavailable",
     "TooManyDeliveries",
     "Unique",
+    "WaitStrategy",
     "WaitTimeout",
+    "aget",
+    "astatus",
     "call_rate_has_capacity",
     "concurrency_limit",
     "context",
     "control",
     "current_permit",
     "install",
+    "lifespan",
     "limited_task",
     "mutex",
     "rate_limit",
@@ -75,13 +101,9 @@ __all__ = [
 _MODULES = {
     "aio.client.results": ("aget",),
     "aio.lifespan": ("lifespan",),
-    "blocks.shared_limiter": ("SharedLimiter",),
-    "limits.batching": ("Batch",),
-    "pipeline.definition.done": ("Done",),
+    "aio.pool.pool": ("AsyncioPool",),
     "blocks.contexts": ("call_rate_has_capacity", "concurrency_limit", "mutex", "rate_limit"),
-    "limits.shared": ("RateLimit", "Semaphore"),
-    "running": ("current_permit",),
-    "tasks.snooze": ("Snooze",),
+    "blocks.shared_limiter": ("SharedLimiter",),
     "errors": (
         "AntflowError",
         "CallDropped",
@@ -92,18 +114,28 @@ _MODULES = {
         "WaitTimeout",
     ),
     "installation": ("install",),
+    "limits.batching": ("Batch",),
     "limits.fairness": ("Fair",),
     "limits.merging": ("Debounce", "Unique"),
+    "limits.shared": ("RateLimit", "Semaphore"),
+    "monitor.diagnosis": ("Finding",),
     "monitor.queries": ("astatus", "status"),
+    "monitor.queues": ("QueueStatus",),
+    "monitor.runs": ("RunReport",),
+    "monitor.views": ("CallStatus", "LimitStatus"),
+    "monitor.why": ("Explanation",),
     "permit": ("Permit",),
+    "pipeline.client.run": ("Run",),
+    "pipeline.definition.done": ("Done",),
+    "pipeline.definition.stage": ("Stage",),
     "pipeline.executor": ("AsyncExecutor", "WaitStrategy"),
     "pipeline.pipeline": ("Pipeline",),
-    "pipeline.results": ("PipelineResult",),
-    "pipeline.client.run": ("Run",),
-    "pipeline.definition.stage": ("Stage",),
+    "pipeline.results": ("PipelineResult", "RunStats", "StageStats"),
+    "running": ("current_permit",),
     "signals": ("task_blocked",),
     "tasks.decorator": ("limited_task",),
-    "aio.pool.pool": ("AsyncioPool",),
+    "tasks.snooze": ("Snooze",),
+    "tasks.types": ("AsyncLimitedTask", "LimitedTask"),
 }
 
 if not TYPE_CHECKING:

@@ -20,6 +20,10 @@ class StoreUnavailable(AntflowError):
         self.transient = transient
 
 
+class StoreUpgrading(StoreUnavailable):
+    """The store has an older format, which is changed once no older process uses it."""
+
+
 class WaitTimeout(AntflowError):
     """A permit did not come in time."""
 

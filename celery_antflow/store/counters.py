@@ -1,4 +1,4 @@
-"""Reads what `lua/lib/stats.lua` counts."""
+"""Reads what `lua/inspect/ledger.lua` counts."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
+from celery_antflow.store.overview import catch_up
 from celery_antflow.store.store import Store
 
 _BOUNDS = (0.01, 0.1, 1, 10, 60, 600, 3600, math.inf)
@@ -24,11 +25,12 @@ class Counters:
     #: By the limit's family.
     waits: dict[str, Waits]
     lost_leases: int
-    #: The families that have been in use; see `lua/lib/family.lua`.
+    #: The families that have been in use.
     labels: set[str]
 
 
 def read_counters(store: Store) -> Counters:
+    catch_up(store)
     with store.explaining():
         fields: Any = store.client.hgetall(store.key("stats"))
     waits: dict[str, Waits] = defaultdict(Waits)

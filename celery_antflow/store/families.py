@@ -1,12 +1,10 @@
-"""Reads the totals that `lua/lib/family.lua` keeps, at a cost that does not grow with the keys."""
+"""Reads the totals of `lua/inspect/ledger.lua`, at a cost that does not grow with the keys."""
 
 from __future__ import annotations
 
-import contextlib
 from dataclasses import dataclass
 from typing import Any
 
-from celery_antflow.errors import StoreUnavailable
 from celery_antflow.store.counters import read_counters
 from celery_antflow.store.overview import Overview, Record, in_batches
 from celery_antflow.store.store import Store
@@ -38,15 +36,13 @@ def read_families(store: Store, *, include_idle: bool = False) -> list[FamilyTot
 
     `include_idle` adds those that were in use earlier, for as long as the store keeps counters.
     """
-    # A store that refuses writes can still be read.
-    with contextlib.suppress(StoreUnavailable):
-        store.call("recount_families", {})
+    counters = read_counters(store)
     overridden = list(Overview(store).overridden())
     paused = {_label_of(limit) for limit in overridden if limit.get("paused")}
     always_shown = set(map(_label_of, overridden))
     with store.explaining():
         counted: Any = store.client.hkeys(store.key("families"))
-    labels = {*read_counters(store).labels, *map(bytes.decode, counted), *always_shown}
+    labels = {*counters.labels, *map(bytes.decode, counted), *always_shown}
     found = []
     for batch in in_batches(sorted(labels), _FAMILIES_IN_A_SCRIPT):
         reply = store.call("describe_families", {"labels": batch})

@@ -6,18 +6,36 @@ a call that moves while one is read may show twice or not at all.
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import json
+import time
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from celery_antflow.errors import StoreUnavailable
 from celery_antflow.store.store import Store
 
 #: As `describe_calls.lua` or `describe_limits.lua` gives it, with the store's time as `now`.
 Record = dict[str, Any]
 
 _BATCH = 100
-_RANK_WIDTH = 16
+# What comes before a call's id in the members of a list; see `lua/core/line.lua`.
+_LANE_WIDTH, _ORDER_WIDTH = 8, 20
+# Prometheus gives a scrape 10 s. What is left over is done by the next read.
+_MOST_SECONDS_TO_CATCH_UP = 5
+
+
+def catch_up(store: Store, *, timers: bool = False) -> None:
+    """Bring the listings and totals up to date, which hand-overs leave for later.
+
+    Workers run the `timers` when there are any. Without them, a due snooze would never be ready.
+    """
+    deadline = time.monotonic() + _MOST_SECONDS_TO_CATCH_UP
+    # A store that refuses writes can still be read.
+    with contextlib.suppress(StoreUnavailable):
+        while store.call("tidy", {"timers": timers}).get("more") and time.monotonic() < deadline:
+            pass
 
 
 class Overview:
@@ -40,10 +58,16 @@ class Overview:
     def owned_ids(self) -> Iterator[str]:
         """Yield the calls that some process runs, or waits for in a `with` block."""
         for lease_id in self._range("leases"):
-            yield from self._scan("SSCAN", f"lease:{lease_id}:calls")
+            yield from self.ids_of_lease(lease_id)
+
+    def ids_of_lease(self, lease_id: str) -> Iterator[str]:
+        return self._range(f"lease:{lease_id}:calls", size=1000)
 
     def holder_ids(self, limit_id: str) -> Iterator[str]:
-        return self._scan("SSCAN", f"holders:{limit_id}")
+        """Yield the holders, but for those that have lent their units; see `core/permits.lua`."""
+        widths = {"h": 1, "r": 1 + _ORDER_WIDTH}
+        members = self._range(f"holders:{limit_id}", size=1000)
+        return (member[widths[member[0]] :] for member in members if member[0] in widths)
 
     def snoozed_ids(self) -> Iterator[str]:
         """Yield the calls that sleep, the next to wake first."""
@@ -52,6 +76,7 @@ class Overview:
 
     def count_calls(self, skip: int) -> Record:
         """Return what `count_calls.lua` gives."""
+        catch_up(self._store)
         counts = self._store.call("count_calls", {"skip": skip})
         return {**counts, "ready": dict(counts["ready"])}
 
@@ -65,15 +90,16 @@ class Overview:
             yield limit_id, self.line_length(limit_id)
 
     def ready_ids(self, route: str, offset: int = 0) -> Iterator[str]:
-        return (member[_RANK_WIDTH:] for member in self._range(f"ready:{route}", offset))
+        return (member[_ORDER_WIDTH:] for member in self._range(f"ready:{route}", offset))
 
     def line_length(self, limit_id: str) -> int:
         return int(self._command("ZCARD", f"line:{limit_id}"))
 
     def line_ids(self, limit_id: str, offset: int = 0, *, urgent: bool = False) -> Iterator[str]:
-        """Yield a limit's waiters in the order of their turns. `urgent`: those in a process."""
+        """Yield a limit's waiters, each lane in its order. `urgent`: those in a process."""
         members = self._range(f"{'urgent' if urgent else 'line'}:{limit_id}", offset)
-        return (member[_RANK_WIDTH:] for member in members)
+        width = _ORDER_WIDTH if urgent else _LANE_WIDTH + _ORDER_WIDTH
+        return (member[width:] for member in members)
 
     def calls_without_a_worker(self, listed_routes: Iterable[str] = ()) -> Iterator[Record]:
         """Yield the calls that are ready to start, or to be reported as dropped.
@@ -105,6 +131,7 @@ class Overview:
 
     def limits(self, offset: int = 0) -> Iterator[Record]:
         """Yield limits in use, longest wait first, then idle ones with an override or a bucket."""
+        catch_up(self._store)
         in_use = int(self._command("ZCARD", "limits"))
         yield from self._limits(self._range("limits", offset))
         overridden = [limit for limit in self.overridden() if not limit.get("in_use")]
@@ -115,6 +142,7 @@ class Overview:
 
     def limits_of(self, family: str, offset: int = 0) -> Iterator[Record]:
         """Yield a family's limits that are in use, longest wait first, then its idle buckets."""
+        catch_up(self._store)
         keyless = [it for it in self._limits([family]) if "declared" in it and "family" not in it]
         yield from keyless[offset:]
         offset = max(0, offset - len(keyless))
@@ -124,6 +152,7 @@ class Overview:
 
     def search(self, text: str) -> Iterator[Record]:
         """Yield the limits whose id contains the text, in any case. An exact id comes first."""
+        catch_up(self._store)
         match = ("MATCH", f"*{''.join(map(_either_case, text))}*")
         found = itertools.chain(
             [text],
@@ -173,7 +202,7 @@ class Overview:
         cursor = 0
         while True:
             cursor, found = self._command(name, key, cursor, *options, "COUNT", 1000)
-            # ZSCAN gives pairs, SSCAN members, and HSCAN a dict.
+            # ZSCAN gives pairs, and HSCAN a dict.
             yield from ((entry[0] if name == "ZSCAN" else entry).decode() for entry in found)
             if cursor == 0:
                 return

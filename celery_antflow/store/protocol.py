@@ -1,4 +1,4 @@
-"""What a worker and `lua/exchange.lua` say to each other: a batch, a reply, and their records.
+"""What a worker and the script `exchange` say to each other: a batch, a reply, and their records.
 
 All of it travels as JSON, and all times are in milliseconds. A field that does not apply is left
 out, never None: Lua reads JSON's null as true.
@@ -9,6 +9,8 @@ from __future__ import annotations
 import json
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypedDict
+
+from celery_antflow.store.redis import lua
 
 #: The most changes of each kind in one batch. It keeps every script short.
 MOST_IN_A_BATCH = 64
@@ -96,10 +98,9 @@ class _MergeRecord(TypedDict):
 
 
 class MergeRecord(_MergeRecord, total=False):
-    """How a send joins the call that stands for its key. See `lua/lib/merge.lua`."""
+    """How a send joins the call that stands for its key. See `lua/policies/merge.lua`."""
 
     #: It joins no other call, and waits for no debounce. The same goes for `CallRecord.retry`.
-    retry: bool
     awaited: bool
     #: For how long after this send a repeat gets its task id, unless the call fails.
     period: float
@@ -166,8 +167,8 @@ class CallRecord(PlanRecord, total=False):
     #: Its sender has tried both the store and the broker, so no confirmation rules out a copy.
     copied: bool
     merge: MergeRecord
-    #: Its sender does not know which group's `concurrency=` applies. See `lua/lib/group.lua`.
-    any_group: bool
+    #: For `Batch.reclaim`: the token with which it has run so far, and which it keeps.
+    token: str
     #: A broadcast is forgotten once its worker has been gone for this long.
     abandon: float
     #: When it was sent and by which process, for "latest" and "replace". A retry has the stamp of
@@ -178,7 +179,7 @@ class CallRecord(PlanRecord, total=False):
     after: str
     #: It lacks its task's own limits, which the first worker to claim it adds.
     unplanned: bool
-    #: Where it stands in a pipeline. See `lua/lib/item.lua`.
+    #: Where it stands in a pipeline. See `lua/pipeline/item.lua`.
     item: dict[str, Any]
 
 
@@ -254,6 +255,7 @@ class _Grant(TypedDict):
     id: str
     name: str
     task_id: str
+    route: str
     #: A fencing token, as text because Lua's JSON keeps only 14 digits of a number.
     token: str
     #: The call's slot number in each limit that it holds.
@@ -335,7 +337,7 @@ class Reply(_Reply, total=False):
     refusal: str
     #: After an audit: ids of calls that are not the worker's any more.
     disowned: list[str]
-    #: The new token of each call in `Batch.reclaim`, by id, unless another worker has it by now.
+    #: The token of each call in `Batch.reclaim`, by id, unless another worker has it by now.
     reclaimed: dict[str, str]
     #: Ids of running calls to terminate, since a newer call replaces them.
     stop: list[str]
@@ -360,13 +362,15 @@ def exchange(
     # An error message from Lua can quote half of a character.
     fields = json.loads(answer[0].decode(errors="replace"))
     for name in ("entered", "claims", "news"):
-        # Lua's JSON writes an empty list as `{}`.
+        # An empty list is left out, or written as `{}`.
         fields[name] = fields.get(name) or []
     attached = iter(answer[1:])
     for claim in fields["claims"]:
         for grant in claim.get("members") or [claim]:
             if grant.pop("attached", False):
                 grant["message"] = next(attached)
+            if "problem" in grant:
+                grant["problem"] = lua.locate(grant["problem"])
     reply: Reply = fields
     return reply
 

@@ -23,11 +23,12 @@ from redis import ResponseError
 from celery_antflow.errors import StoreUnavailable
 from celery_antflow.settings import Settings
 from celery_antflow.store import clock, protocol
+from celery_antflow.store.redis import lua
 from celery_antflow.store.redis.connection import Connector
 from celery_antflow.store.redis.failures import STORE_ERRORS, explain
 from celery_antflow.store.redis.scripts import Scripts
 
-FORMAT = 1
+FORMAT = 2
 
 
 class ScriptRunner(abc.ABC):
@@ -35,7 +36,7 @@ class ScriptRunner(abc.ABC):
 
     @abc.abstractmethod
     def run(self, script: str, arguments: Mapping[str, Any], *payloads: bytes) -> Any:
-        """Run `lua/<script>.lua`. Leave None out of `arguments`: Lua reads JSON's null as true."""
+        """Run a Lua script. Leave None out of `arguments`: Lua reads JSON's null as true."""
 
     def call(self, script: str, arguments: Mapping[str, Any], *payloads: bytes) -> Any:
         """Run a script that answers in JSON. An empty list comes back as `{}`."""
@@ -64,7 +65,7 @@ class Store(ScriptRunner):
         self._quick_lock = threading.Lock()
 
     def key(self, name: str) -> str:
-        """Return the full key for one that `lua/lib/prelude.lua` lists."""
+        """Return the full key for one that docs/architecture.md lists."""
         return f"{self._root}{FORMAT}:{name}"
 
     def run(self, script: str, arguments: Mapping[str, Any], *payloads: bytes) -> Any:
@@ -118,7 +119,8 @@ class Store(ScriptRunner):
                 f"format {FORMAT}. Upgrade celery-antflow, or use another antflow_namespace.",
                 transient=False,
             )
-        return explain(error, self.settings)
+        explained = explain(error, self.settings)
+        return StoreUnavailable(lua.locate(str(explained)), explained.transient)
 
 
 class Connection(ScriptRunner):

@@ -7,6 +7,7 @@ that never starts.
 import itertools
 import json
 import math
+import re
 
 from celery_antflow.limits.needs import Need, Plan, in_order
 from celery_antflow.settings import Settings
@@ -14,10 +15,14 @@ from celery_antflow.store import clock, protocol
 from celery_antflow.store.records import need_record, plan_record, tag
 from celery_antflow.store.store import Store
 
-# Keys expire in real time, so the rig's times are long enough for that not to matter. In ms.
+# In ms.
 HOUR = 3_600_000
 BEAT = 5 * HOUR
 LEASE = 30 * HOUR
+#: The keys that an idle namespace may have until the upkeep deletes them.
+KEPT_FOR_A_TIME = re.compile(
+    r":meta$|^(memory|tombstones|failed|buckets|shares|limit:rate:|idle-runs|run[:-])"
+)
 
 
 def mutex(name="m"):
@@ -121,6 +126,17 @@ class Rig:
         self.finish_all()
         for process in list(self.processes):
             process.close()
+        self.tidy()
+        assert [key for key in self.lasting_keys() if not KEPT_FOR_A_TIME.search(key)] == []
+
+    def tidy(self):
+        while self.store.call("tidy", {"timers": True}).get("more"):
+            pass
+
+    def assert_forgets_all(self):
+        """Once all that is kept for a time has had its time, the upkeep leaves nothing."""
+        self.now += 10_000 * HOUR
+        self.tidy()
         assert self.lasting_keys() == []
 
 

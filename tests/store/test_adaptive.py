@@ -91,7 +91,7 @@ def test_each_key_learns_its_own_rate_and_the_family_adds_them_up(rig):
     assert take(rig, other)
     assert (current_rate(rig, one), current_rate(rig, other)) == (120, 200)
     assert [family.current_rate for family in read_families(rig.store)] == [320]
-    assert rig.lasting_keys() == []
+    rig.assert_forgets_all()
 
 
 def test_calls_that_were_ready_before_a_fall_start_at_the_lower_rate(rig):

@@ -1,6 +1,4 @@
-"""Each family's totals and index: right, cheap to read, and healed after an older release."""
-
-import json
+"""Each family's totals and index: right, and cheap to read."""
 
 import pytest
 
@@ -9,7 +7,7 @@ from celery_antflow.monitor.views import LimitStatus
 from celery_antflow.store.families import read_families
 from celery_antflow.store.overview import Overview
 from celery_antflow.store.records import need_record
-from tests.store.rig import BEAT, HOUR, call, calls, mutex, rate, semaphore
+from tests.store.rig import HOUR, call, calls, mutex, rate, semaphore
 
 
 def tenant(key, size=1, name="tenant"):
@@ -88,7 +86,9 @@ def test_each_limit_shows_the_wait_in_its_own_line(rig):
 
 def test_idle_buckets_are_counted_while_they_drain(rig):
     for key in range(60):
-        rig.store.run("take_rates", {"needs": [need_record(rate(10, key=str(key), cost=4))]})
+        rig.store.run(
+            "take_rates", {"needs": [need_record(rate(10, key=str(key), cost=4, burst=10))]}
+        )
     assert totals(rig) == {"rate:r": (60, 600, 240, 0)}
     rig.now += HOUR // 5
     assert totals(rig) == {"rate:r": (60, 600, 120, 0)}
@@ -99,13 +99,15 @@ def test_idle_buckets_are_counted_while_they_drain(rig):
 
 def test_pages_neither_skip_nor_repeat_an_idle_bucket(rig):
     def spend(key, cost):
-        rig.store.run("take_rates", {"needs": [need_record(rate(10, key=key, cost=cost))]})
+        rig.store.run(
+            "take_rates", {"needs": [need_record(rate(10, key=key, cost=cost, burst=10))]}
+        )
 
     for key in "abcdef":
         spend(key, 9)
     spend("drained", 1)
     rig.override("rate:r[c]", size=10)
-    rig.worker().enter(call("waiter", rate(10, key="e", cost=9)))
+    rig.worker().enter(call("waiter", rate(10, key="e", cost=9, burst=10)))
     rig.now += HOUR // 5
     overview = Overview(rig.store)
     for listing, order in [
@@ -168,57 +170,3 @@ def test_labels_that_have_expired_are_listed_again(rig):
     rig.worker().enter(*calls(2, mutex()))
     rig.store.client.delete(rig.store.key("stats"))
     assert totals(rig) == {"mutex:m": (1, 1, 1, 1)}
-
-
-def test_renewals_heal_what_an_older_release_has_changed(redis_rig, as_released):
-    rig, process = redis_rig, redis_rig.process()
-    for key in range(300):
-        process.hold(f"new{key}", tenant(key))
-    rig.now += 1000
-    with as_released():
-        process.beat()
-        # As many limits are made as are removed, so only the beat gives the older release away.
-        process.finish(*(f"new{key}" for key in range(150)))
-        for key in range(300, 450):
-            process.hold(f"old{key}", tenant(key, size=2))
-        process.hold("waiter", tenant(299))
-    rig.now += 1000
-    process.beat()
-    rig.advance(10_000)
-    stored = json.loads(rig.store.client.hget(rig.store.key("families"), "semaphore:tenant"))
-    assert (stored["keys"], stored["size"], stored["waiting"]) == (300, 450, 1)
-    assert ids(Overview(rig.store).limits_of("semaphore:tenant"))[0] == "semaphore:tenant[299]"
-    assert "recount" not in json.loads(rig.store.client.get(rig.store.key("")[:-2] + "meta"))
-    rig.assert_ends_clean()
-
-
-def test_renewals_forget_a_line_that_an_older_release_has_emptied(redis_rig, as_released):
-    rig, overview = redis_rig, Overview(redis_rig.store)
-    rig.override("semaphore:tenant", paused=True)
-    rig.worker().enter(*calls(2, tenant("acme"), prefix="a"), call("g", tenant("globex")))
-    assert overview.count_calls(0)["lines"] == 2
-    with as_released():
-        rig.store.call("drop", {"line": "semaphore:tenant[acme]"})
-    assert "lines" not in overview.count_calls(0)
-    rig.advance(BEAT + 30_000)
-    assert overview.count_calls(0)["lines"] == 1
-    assert list(overview.lines_by_length(0)) == [("semaphore:tenant[globex]", 1)]
-
-
-def test_a_reader_counts_what_an_older_release_left_with_no_new_worker_up(redis_rig, as_released):
-    with as_released():
-        process = redis_rig.process()
-        for name, need in {"a": tenant(1), "b": tenant(1), "c": mutex()}.items():
-            process.hold(name, need)
-    assert totals(redis_rig) == {"semaphore:tenant": (1, 1, 1, 1), "mutex:m": (1, 1, 1, 0)}
-
-
-def test_resuming_a_family_reaches_keys_that_an_older_release_made(redis_rig, as_released):
-    rig = redis_rig
-    rig.override("semaphore:tenant", paused=True)
-    process = rig.process()
-    with as_released():
-        process.hold("waiter", tenant("acme"))
-    rig.override("semaphore:tenant", paused=False)
-    rig.settle()
-    assert rig.started == ["waiter"]

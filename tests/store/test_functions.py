@@ -1,16 +1,17 @@
 """The same Lua runs as Redis Functions where it can, and as scripts elsewhere."""
 
-import re
-from importlib.resources import files
+from pathlib import Path
 
 import pytest
 
 from celery_antflow.errors import StoreUnavailable
 from celery_antflow.store.redis import lua
+from tests.harness.pages import REPOSITORY
 from tests.harness.redis_server import skip_on_redis_6
 from tests.store.rig import call, calls, mutex
 
-LUA = files("celery_antflow.store") / "lua"
+LUA = Path(lua.__file__).parents[1] / "lua"
+ARCHITECTURE = REPOSITORY / "docs/architecture.md"
 
 
 @pytest.fixture
@@ -67,9 +68,10 @@ def test_a_full_store_releases_with_scripts_and_goes_back_to_functions(server, m
 
 
 def test_two_releases_keep_a_library_each(server, make_rig, monkeypatch):
-    ours, read = lua.library(), lua._read
+    ours = lua.library()
     with monkeypatch.context() as patch:
-        patch.setattr(lua, "_read", lambda path: read(path).replace("-- ", "--  "))
+        definitions = lua._definitions()
+        patch.setattr(lua, "_definitions", lambda: f"{definitions}local other_release\n")
         theirs = lua.library.__wrapped__()
     for library in (ours, theirs, ours, theirs):
         monkeypatch.setattr(lua, "library", lambda library=library: library)
@@ -81,7 +83,7 @@ def test_a_call_that_fails_is_not_run_again_and_leaves_no_state(server, make_rig
     rig = make_rig(server.url)
     process = rig.process()
     server.client.config_resetstat()
-    with pytest.raises(StoreUnavailable, match="user_function"):
+    with pytest.raises(StoreUnavailable, match=r"core/call\.lua:\d+"):
         process.hold("bad", mutex(), tags=[{}])
     assert commands_used(server) == {"fcall": 1}
     process.beat()
@@ -105,17 +107,19 @@ def test_a_namespace_that_cannot_be_read_leaves_nothing_to_the_next_call(server,
     assert good.record("c")["state"] == "running"
 
 
-@pytest.mark.parametrize("path", sorted((LUA / "lib").iterdir()), ids=lambda path: path.name)
-def test_a_library_has_only_assignments_and_functions_at_its_top_level(path):
-    rest = lua._ASSIGNMENT.sub("", path.read_text())
-    allowed = re.compile(r"$| |--|end$|(local )?function |local [A-Z][a-z][\w, ]* = [{}, ]+$")
-    assert [line for line in rest.splitlines() if not allowed.match(line)] == []
+@pytest.mark.parametrize("where", ["functions", "scripts", "memory"])
+def test_an_error_names_its_file_and_line(redis_server, make_rig, where):
+    rig = make_rig("memory://errors" if where == "memory" else redis_server.url)
+    if where == "scripts":
+        rig.store._scripts._uses_functions = False
+    with pytest.raises(StoreUnavailable) as raised:
+        rig.store.call("describe_limits", {"ids": [{}]})
+    file, line = re.search(r"([\w/]+\.lua):(\d+)", str(raised.value)).groups()
+    assert "kind .. id" in (LUA / file).read_text().splitlines()[int(line) - 1]
 
 
-def test_every_field_that_a_call_sets_on_a_module_is_reset():
-    """Any other would keep its value until the next call, which may be another namespace's."""
-    libraries = "".join(path.read_text() for path in (LUA / "lib").iterdir())
-    scripts = "".join(map(lua._read, lua.script_names()))
-    fields = set(re.findall(r"\b([A-Z][a-z]+\.\w+) = ", libraries + scripts))
-    resets = " ".join(found["fields"] or "" for found in lua._ASSIGNMENT.finditer(libraries))
-    assert fields <= set(re.findall(r"[\w.]+", resets))
+def test_the_docs_show_the_moves_that_the_code_allows():
+    table = re.search(r"(?s)local MOVES = {(.*?)}", (LUA / "core/call.lua").read_text())[1]
+    moves = {state: to.split() for state, to in re.findall(r"(\w+) = '(.*)'", table)}
+    rows = re.findall(r"(?m)^\| `(\w+)` \|.*\| ((?:`\w+`,? )+)\|$", ARCHITECTURE.read_text())
+    assert {state: re.findall(r"\w+", to) for state, to in rows} == moves

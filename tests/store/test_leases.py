@@ -119,7 +119,7 @@ def test_a_confirmed_ack_leaves_no_tombstone(rig, confirms_first):
     worker.exchange(confirm=["c"] if confirms_first else [])
     worker.finish("c")
     worker.exchange(confirm=[] if confirms_first else ["c"])
-    assert not rig.store.client.exists(rig.store.key("tombstone:c"))
+    assert not rig.store.client.exists(rig.store.key("tombstones"))
 
 
 def tokens_of_one_of_each(rig):

@@ -22,7 +22,7 @@ def debounced(call_id, *needs, merge=(), **fields):
 
 
 def retry_of(task_id, rule, **fields):
-    return unique(f"{task_id}-retry", rule=rule, merge={"retry": True}, task_id=task_id, **fields)
+    return unique(f"{task_id}-retry", rule=rule, retry=True, task_id=task_id, **fields)
 
 
 def send(rig, record, message=None, **fields):
@@ -256,8 +256,7 @@ def test_a_confirmed_send_leaves_no_tombstone(rig):
     rig.worker()
     send(rig, call("a")), send(rig, call("b"), confirm="a")
     rig.finish_all()
-    tombstones = rig.store.client.keys(rig.store.key("tombstone:*"))
-    assert tombstones == [rig.store.key("tombstone:b").encode()]
+    assert rig.store.client.zrange(rig.store.key("tombstones"), 0, -1) == [b"b"]
 
 
 @pytest.mark.parametrize("is_worker_up", [True, False])
@@ -268,7 +267,7 @@ def test_concurrency_counts_in_the_group_of_the_queues_workers(rig, is_worker_up
 
     worker = is_worker_up and start_worker()
     for n in range(100):
-        send(rig, call(f"c{n}", Need("task", "t", 2), route="*|q", any_group=True))
+        send(rig, call(f"c{n}", Need("task", "t", 2), route="*|q"))
     worker = worker or start_worker()
     rig.settle()
     assert [set(grant["slots"]) for grant in worker.running.values()] == [{limit}] * 2
@@ -279,7 +278,7 @@ def test_concurrency_counts_in_the_group_of_the_queues_workers(rig, is_worker_up
 def test_a_fair_call_takes_a_new_turn_in_the_group_that_adopts_it(rig):
     for n in range(6):
         fair = {"key": "small" if n == 5 else "big", "weight": 1}
-        send(rig, call(f"c{n}", Need("task", "t", 1), route="*|q", any_group=True, fair=fair))
+        send(rig, call(f"c{n}", Need("task", "t", 1), route="*|q", fair=fair))
     rig.worker(routes=["*|q", "eu|q"], subscription={"group": "eu"})
     rig.assert_ends_clean()
     assert len(rig.started) == 6 and rig.started.index("c5") <= 2 and not rig.fates
@@ -289,7 +288,7 @@ def test_each_group_gets_some_of_the_calls(redis_rig):
     rig = redis_rig
     workers = [rig.worker(routes=["*|q", f"{it}|q"], subscription={"group": it}) for it in "ab"]
     for n in range(60):
-        send(rig, call(f"c{n}", Need("task", "t", 2), route="*|q", any_group=True))
+        send(rig, call(f"c{n}", Need("task", "t", 2), route="*|q"))
     rig.settle()
     assert [len(worker.running) for worker in workers] == [2, 2]
 

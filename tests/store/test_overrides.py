@@ -14,7 +14,7 @@ def test_an_operators_size_beats_the_codes_and_is_all_that_an_idle_limit_keeps(r
     assert list(worker.running) == ["c3"]
     rig.finish_all()
     worker.close()
-    assert rig.lasting_keys() == ["overrides"]
+    assert rig.lasting_keys() == [f"antflow:{{{rig.store.settings.namespace}}}:meta", "overrides"]
 
 
 def test_an_override_that_runs_out_lets_the_line_go_on(rig):

@@ -6,10 +6,10 @@ from celery_antflow.store.queues import backlogs
 from tests.store.rig import HOUR, LEASE, call, calls, mutex, rate, semaphore
 
 
-def read(rig, *likely_routes):
+def read(rig):
     """Return the calls and the longest wait in ms, by route."""
     found = {}
-    for each in backlogs(rig.store, likely_routes):
+    for each in backlogs(rig.store):
         count, longest = found.get(each.route, (0, 0))
         found[each.route] = (count + each.calls, max(longest, round(each.longest_wait * 1000)))
     return found
@@ -29,7 +29,7 @@ def test_ready_calls_count_and_those_that_wait_for_a_limit_do_not(rig):
 
     rig.worker(routes=("q", "other"))
     rig.finish_all()
-    assert rig.store.client.exists(rig.store.key("ready-routes")) == 0
+    assert rig.store.client.exists(rig.store.key("queues")) == 0
     assert read(rig) == {}
 
 
@@ -88,7 +88,7 @@ def test_snoozes_count_from_when_they_are_due_with_no_worker_to_wake_them(rig):
 
 def test_throttled_calls_count_once_their_rate_has_room(rig):
     worker = rig.worker(slots=3)
-    worker.enter(*calls(20, rate(3)))
+    worker.enter(*calls(20, rate(3, burst=3)))
     worker.finish(*worker.running)
     worker.close()
     assert read(rig) == {}
@@ -131,16 +131,6 @@ def test_a_call_that_came_back_to_the_front_hides_no_longer_wait(rig):
     rig.advance(3000)
     worker.close()
     assert read(rig) == {"q": (2, 3000)}
-
-
-def test_routes_that_released_workers_fill_or_empty_read_right(rig):
-    leave_behind(rig, *calls(2), call("other", route="other"))
-    client, key = rig.store.client, rig.store.key
-    client.hdel(key("ready-routes"), "q")
-    client.delete(key("ready:other"))
-
-    assert read(rig, "q", "other") == {"q": (2, 0)}
-    assert client.exists(key("ready-routes")) == 0
 
 
 def test_a_full_store_can_still_be_read(make_rig, redis_server):

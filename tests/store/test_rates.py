@@ -1,4 +1,4 @@
-"""Leaky buckets, at the gate and in blocks."""
+"""Strict rates and leaky buckets, at the gate and in blocks."""
 
 import pytest
 
@@ -50,7 +50,7 @@ def test_a_call_back_from_a_snooze_pays_again_and_passes_those_that_wait_for_it(
     worker.enter(*calls(2, rate(1), Need("task", "poll", 1)))
     rig.advance(HOUR)
     worker.finish("c0", how="snooze", delay=0)
-    rig.settle()
+    rig.advance(200)
     worker.finish("c0")
     rig.advance(HOUR)
     assert (rig.started, starts) == (["c0", "c0", "c1"], [0, 1, 2])
@@ -114,7 +114,8 @@ def test_a_block_that_waits_for_one_budget_sits_out_a_backoff_on_the_other(rig, 
 def test_an_absurd_adjustment_still_leaves_a_bucket_that_expires(rig, change):
     adjust(rig, rate(1), **change)
     assert not take(rig, rate(1))
-    assert rig.lasting_keys() == []
+    rig.now += 90_000 * HOUR
+    rig.assert_forgets_all()
 
 
 def test_a_rate_of_zero_holds_calls_until_another_is_declared(rig):

@@ -17,7 +17,7 @@ def fill_store(shared_redis):
 
 def test_a_full_store_refuses_new_calls_and_lets_those_it_has_finish(redis_rig, fill_store):
     worker = redis_rig.worker()
-    worker.enter(*calls(3, mutex()))
+    worker.enter(*calls(256, mutex()))
     fill_store()
     reply = worker.enter(call("refused", mutex()))
     assert "OOM" in reply["refusal"]
@@ -27,7 +27,14 @@ def test_a_full_store_refuses_new_calls_and_lets_those_it_has_finish(redis_rig, 
     redis_rig.finish_all()
     fill_store(False)
     assert worker.enter(call("refused", mutex()))["entered"] == [True]
-    assert redis_rig.started == ["c0", "c1", "c2", "refused"]
+    assert redis_rig.started == [*(f"c{n}" for n in range(256)), "refused"]
+
+
+def test_a_store_that_the_broker_has_filled_still_takes_a_few_calls(redis_rig, fill_store):
+    worker = redis_rig.worker()
+    fill_store()
+    assert worker.enter(call("c", mutex()))["entered"] == [True]
+    redis_rig.assert_ends_clean()
 
 
 def test_a_full_store_serves_the_blocks_of_running_tasks_alone(redis_rig, fill_store):
@@ -65,7 +72,7 @@ def test_flushed_scripts_are_loaded_again(redis_rig, shared_redis):
 )
 def test_a_later_format_is_named_and_left_alone(rig, script):
     meta = f"antflow:{{{rig.store.settings.namespace}}}:meta"
-    rig.store.client.set(meta, json.dumps({"format": 2}))
-    with pytest.raises(StoreUnavailable, match="in format 2, and this release reads format 1"):
+    rig.store.client.set(meta, json.dumps({"format": 3}))
+    with pytest.raises(StoreUnavailable, match="in format 3, and this release reads format 2"):
         rig.store.run(script, {"lease": "w"})
     assert rig.lasting_keys() == [meta]

@@ -6,6 +6,7 @@ from tests.store.rig import HOUR, call, calls, mutex, semaphore
 def test_a_stalled_call_gives_way_and_keeps_its_turn(rig):
     worker = rig.worker()
     worker.enter(call("stalled", mutex(), route="empty"), *calls(2, mutex()))
+    rig.advance(100)
     assert list(worker.running) == ["c0"]
     rig.worker(routes=["empty"])
     rig.assert_ends_clean()
@@ -18,7 +19,7 @@ def test_ready_calls_give_way_when_their_last_worker_leaves(redis_rig):
     worker.enter(*calls(120, semaphore(120)))
     assert not worker.running
     leaving.close()
-    redis_rig.settle()
+    redis_rig.advance(100)
     assert len(worker.running) == 120
 
 
@@ -26,7 +27,9 @@ def test_a_stalled_call_gives_way_when_a_waiters_queue_gets_a_worker(rig):
     last = rig.worker(slots=0, routes=["a", "b"])
     last.enter(call("a", mutex(), route="a"), call("b", mutex(), route="b"))
     last.close()
-    assert list(rig.worker(routes=["b"]).running) == ["b"]
+    worker = rig.worker(routes=["b"])
+    rig.advance(100)
+    assert list(worker.running) == ["b"]
 
 
 def test_a_stalled_call_gives_way_to_a_waiter_that_holds_up_one_that_could_run(rig):
@@ -36,11 +39,13 @@ def test_a_stalled_call_gives_way_to_a_waiter_that_holds_up_one_that_could_run(r
         call("between", mutex(), semaphore(1), route="empty"),
         call("runnable", mutex()),
     )
+    rig.advance(100)
     assert list(worker.running) == ["runnable"]
 
 
 def test_a_line_stays_as_it_is_while_nobody_in_it_could_run(rig):
     rig.worker().enter(*calls(3, mutex(), route="empty"))
+    rig.advance(HOUR)
     assert [rig.record(f"c{n}")["state"] for n in range(3)] == ["ready", "waiting", "waiting"]
 
 

@@ -1,66 +1,24 @@
-"""Builds two things from the files in `lua/`: a script for EVAL, and a library of Redis Functions.
+"""Builds two things from the Lua files: a script for EVAL, and a library of Redis Functions.
 
-`--! include name` stands for `lua/lib/name.lua`. Each script begins by including a *base*, `core`
-or `rates`, which includes the libraries.
-
-Redis runs all of a script's definitions at every call, which can cost more than its work. So a
-library that comes by `--! defer name` is defined only when its table, `Name`, is first used.
-
-As Redis Functions, the libraries are defined once and their variables outlive a call. To give each
-call a clean start, every assignment at the top level of a library is run again, in order. Constants
-are run again only when the namespace changes. Hence three rules for libraries:
-
-- Keep a call's state in variables that are assigned at the top level, such as `local calls = {}`.
-- Name in capitals only what never changes, and depends on nothing but the namespace.
-- Have only assignments and function definitions at the top level.
+Both have every file at the same lines, so one table turns a line in an error into a file and a
+line. `lua/loader.lua` says how the files find one another.
 """
 
 from __future__ import annotations
 
+import bisect
 import functools
 import hashlib
 import re
-from importlib.resources import files
+from pathlib import Path
 from typing import NamedTuple
 
-_DIRECTIVE = re.compile(r"^--! (include|defer) (\w+)$", re.MULTILINE)
-# Only the locals of these libraries are seen by the code that follows them.
-_SHARED = ("prelude", "core", "rates")
-# An assignment that starts in the first column, with the lines that continue it. The tables of
-# modules, as in `local Store, Limit = {}, {}`, hold the definitions and are left alone.
-_ASSIGNMENT = re.compile(
-    r"""^(?!local\ function\b|local\ [A-Z][a-z])
-    (?: local\ (?P<locals>\w+(?:,\ \w+)*) | (?P<fields>\w+\.\w+(?:,\ [\w.]+)*) )
-    (?: \ =(?P<values>.*(?:\n+(?:[\ })]|end\b).*)*) )?""",
-    re.MULTILINE | re.VERBOSE,
-)
-
-# While Redis loads a library, Lua's own modules are out of reach. So a base is defined at the first
-# call of one of its scripts.
-_LIBRARY_HEAD = """
-local KEYS, ARGV
-
-local function register(name, base, script)
-  redis.register_function(name, function(keys, arguments)
-    KEYS, ARGV = keys, arguments
-    if base.scripts then
-      local steps = base.namespace == keys[1] and base.resets or base.assignments
-      -- If a step fails, the constants may be those of neither namespace.
-      base.namespace = nil
-      for i = 1, #steps do steps[i]() end
-    else
-      base.assignments, base.resets = {}, {}
-      base.scripts = base.define(function(assign, is_constant)
-        table.insert(base.assignments, assign)
-        if not is_constant then table.insert(base.resets, assign) end
-        assign()
-      end)
-    end
-    base.namespace = keys[1]
-    return base.scripts[script]()
-  end)
-end
-"""
+_STORE = Path(__file__).parents[1]
+_LOADER = "loader"
+# Comments and indentation are a third of the text, which `memory://` compiles at each call.
+_UNNEEDED = re.compile(r"^ *(--.*)?", re.MULTILINE)
+# How Redis Functions, scripts and fakeredis each name a line.
+_PLACE = re.compile(r"""@?(?:user_function|user_script|\[string "[^"]*"\]): ?(\d+)""")
 
 
 class Script(NamedTuple):
@@ -77,65 +35,74 @@ class Library(NamedTuple):
         return f"{self.name}_{script}"
 
 
+class _File(NamedTuple):
+    #: As `require` names it, such as `core.call`.
+    module: str
+    text: str
+
+
 @functools.cache
 def script(name: str) -> Script:
-    source = _expand(_read(name)).encode()
+    module = _scripts()[name]
+    source = f"\n{_definitions()}return load()('{module}', KEYS, ARGV)".encode()
     return Script(source, _sha(source))
 
 
 @functools.cache
 def library() -> Library:
-    bodies: dict[str, dict[str, str]] = {}
-    for name in script_names():
-        _header, _include, base, body = _DIRECTIVE.split(_read(name), maxsplit=1)
-        bodies.setdefault(base, {})[name] = _expand(body)
-    definitions = _LIBRARY_HEAD + "".join(_define(base, bodies[base]) for base in bodies)
-    name = f"antflow_{_sha(definitions.encode())[:12]}"
+    name = f"antflow_{_sha(_definitions().encode())[:12]}"
+    # While Redis loads a library, Lua's own functions are out of reach. So a call loads it.
     registrations = "".join(
-        f"register('{name}_{script}', {base}, '{script}')\n"
-        for base, scripts in bodies.items()
-        for script in scripts
+        f"redis.register_function('{name}_{script}', function(keys, arguments)"
+        f" run = run or load() return run('{module}', keys, arguments) end)\n"
+        for script, module in _scripts().items()
     )
-    return Library(name, f"#!lua name={name}\n{definitions}{registrations}".encode())
+    return Library(name, f"#!lua name={name}\n{_definitions()}local run\n{registrations}".encode())
 
 
-def script_names() -> list[str]:
-    paths = (files("celery_antflow.store") / "lua").iterdir()
-    return sorted(path.name.removesuffix(".lua") for path in paths if path.name.endswith(".lua"))
+def locate(text: str) -> str:
+    """Return an error's text with each place in the Lua given as a file and a line."""
+    files = _files()
+    # The first line is the library's name, and the second begins the table of sources.
+    starts = [3]
+    for file in files:
+        starts.append(starts[-1] + file.text.count("\n") + 1)
+
+    def place(found: re.Match[str]) -> str:
+        line = int(found[1])
+        number = bisect.bisect_right(starts, line) - 1
+        if not 0 <= number < len(files):
+            return found[0]
+        return f"{files[number].module.replace('.', '/')}.lua:{line - starts[number] + 1}"
+
+    return _PLACE.sub(place, text)
 
 
-def _read(path: str) -> str:
-    return (files("celery_antflow.store") / "lua" / f"{path}.lua").read_text(encoding="utf-8")
+@functools.cache
+def _files() -> list[_File]:
+    return [
+        _File(".".join(path.relative_to(root).with_suffix("").parts), path.read_text("utf-8"))
+        for root, pattern in ((_STORE / "lua", "**/*.lua"), (_STORE, "migrations/**/*.lua"))
+        for path in sorted(root.glob(pattern))
+    ]
+
+
+@functools.cache
+def _scripts() -> dict[str, str]:
+    """Return the module of each script, by its name. They are in folders called `scripts`."""
+    modules = (file.module for file in _files() if ".scripts." in f".{file.module}")
+    return {module.rpartition(".")[2]: module for module in modules}
+
+
+@functools.cache
+def _definitions() -> str:
+    sources = "".join(
+        f"['{file.module}'] = function(require, ...) {_UNNEEDED.sub('', file.text)}end,\n"
+        for file in _files()
+    )
+    load = f"local function load() return SOURCES['{_LOADER}'](nil, SOURCES) end\n"
+    return f"local SOURCES = {{\n{sources}}}\n{load}"
 
 
 def _sha(source: bytes) -> str:
     return hashlib.sha1(source, usedforsecurity=False).hexdigest()
-
-
-def _expand(text: str, *, is_defined_once: bool = False) -> str:
-    def library_text(directive: re.Match[str]) -> str:
-        how, name = directive.groups()
-        text = _read(f"lib/{name}")
-        if is_defined_once:
-            text = _ASSIGNMENT.sub(_made_repeatable, text)
-        text = _expand(text, is_defined_once=is_defined_once)
-        if how == "defer" and not is_defined_once:
-            return f"defer({name.title()}, function() {text} end)"
-        # In a function of its own, Lua makes a library's closures far more quickly.
-        return text if name in _SHARED else f"do (function() {text} end)() end"
-
-    return _DIRECTIVE.sub(library_text, text)
-
-
-def _made_repeatable(assignment: re.Match[str]) -> str:
-    names, values = assignment["locals"] or assignment["fields"], assignment["values"] or " nil"
-    declaration = f"local {names}; " if assignment["locals"] else ""
-    is_constant = "true" if names.isupper() else "false"
-    return f"{declaration}repeatable(function() {names} ={values}\nend, {is_constant})"
-
-
-def _define(base: str, bodies: dict[str, str]) -> str:
-    libraries = _expand(f"--! include {base}", is_defined_once=True)
-    scripts = "".join(f"['{name}'] = function() {body} end,\n" for name, body in bodies.items())
-    define = f"function(repeatable)\n{libraries}\nreturn {{\n{scripts}}}\nend"
-    return f"local {base} = {{define = {define}}}\n"

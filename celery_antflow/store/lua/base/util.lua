@@ -1,0 +1,20 @@
+-- Small helpers that need no store.
+local Util = ...
+
+Util.NEVER = math.huge
+-- Stands in for a missing list, without making a table each time. Never write to it.
+Util.NONE = {}
+
+-- A counter is left out of its record while it is zero.
+function Util.add(record, field, amount)
+  local total = (record[field] or 0) + amount
+  record[field] = total > 1e-9 and total or nil
+end
+
+-- cjson keeps 14 digits, so longer numbers are kept as text. Their fixed width makes them sort.
+function Util.digits(number) return string.format('%016.0f', number) end
+
+-- A label of fixed width for any text, so that it can begin a member of an index.
+function Util.label(text, width) return redis.sha1hex(text):sub(1, width or 8) end
+
+function Util.copy(record) return cjson.decode(cjson.encode(record)) end
