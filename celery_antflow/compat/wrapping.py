@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 from celery import Celery, Task
+from celery.app.control import Control
 from celery.app.routes import Router
 from celery.app.task import Context
 from celery.app.trace import TraceInfo
@@ -38,6 +39,15 @@ def wrap_apply_async(decorator: Decorator) -> None:
 def wrap_send_task(decorator: Decorator) -> None:
     """`Celery.send_task` is behind `delay`, `apply_async`, `retry`, canvases and beat."""
     Celery.send_task = decorator(Celery.send_task)
+
+
+def wrap_revoke(decorator: Decorator) -> None:
+    """`Control.revoke` is behind `terminate`, and the `revoke` of results and of groups."""
+    Control.revoke = decorator(Control.revoke)
+
+
+def wrap_revoke_by_stamps(decorator: Decorator) -> None:
+    Control.revoke_by_stamped_headers = decorator(Control.revoke_by_stamped_headers)
 
 
 def wrap_route(decorator: Decorator) -> None:

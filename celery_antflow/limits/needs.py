@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
@@ -168,3 +168,13 @@ class Plan:
     is_retry: bool = False
     #: For "latest" and "replace": when the call was first sent, and by which process.
     stamp: tuple[str, str] | None = None
+
+
+def summed(plans: Sequence[Plan]) -> list[Need]:
+    """Return what a batch of these calls needs. They all have the same limits."""
+    return [
+        replace(needs[0], cost=sum(need.cost for need in needs), is_summed=False)
+        if needs[0].is_summed
+        else needs[0]
+        for needs in zip(*(plan.needs for plan in plans), strict=True)
+    ]

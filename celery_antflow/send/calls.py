@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 import time
-from typing import Any, cast
+from typing import Any
 
 from kombu.utils.functional import maybe_list
 
 from celery_antflow.apps import store_for
 from celery_antflow.errors import ConfigurationError
-from celery_antflow.limits.needs import MAX_MESSAGE_BYTES, Plan
+from celery_antflow.limits.batching import Gathering
+from celery_antflow.limits.needs import MAX_MESSAGE_BYTES, SUPERSEDING, Plan
 from celery_antflow.send.headers import (
     AFTER_HEADER,
     COPY_HEADER,
@@ -20,7 +21,7 @@ from celery_antflow.send.headers import (
 )
 from celery_antflow.send.merging import merge_record
 from celery_antflow.store import records
-from celery_antflow.store.protocol import CallRecord, PlanRecord
+from celery_antflow.store.protocol import BatchRecord, CallRecord, PlanRecord
 
 #: A route's group begins with this if the call is a broadcast, for one worker alone.
 ONE_WORKER = "@"
@@ -35,7 +36,7 @@ def record_call(
             f"The message of this call is {len(message):,} bytes long, and the bound for a limited "
             f"call is {MAX_MESSAGE_BYTES:,}; pass a reference to the data in its place."
         )
-    record = cast("CallRecord", records.plan_record(plan))
+    record = records.plan_record(plan)
     record["id"] = _call_id(request, route, is_amqp)
     record["task_id"] = str(request.id).encode(errors="backslashreplace").decode()
     record["name"], record["route"], record["tags"] = request.type, route, tags_of(request)
@@ -48,6 +49,8 @@ def record_call(
         record["acks_late"] = True
     if request.request_dict.get("retries"):
         record["retry"] = True
+    if plan.gathering:
+        record["batch"] = batch_record(plan.gathering, record)
     if "conflict" in record:
         _note_order(request, record)
     # A pipeline waits for each of its steps, and holds their places before any key.
@@ -57,6 +60,22 @@ def record_call(
         record["copied"] = True
     note_expiry(request, record)
     return record
+
+
+def batch_record(gathering: Gathering, call: CallRecord) -> BatchRecord:
+    """Return how a call gathers with others, given the rest of its record."""
+    route = call["route"]
+    limits = [
+        (need["id"], None if need.get("summed") else need.get("cost"))
+        for need in (*call["needs"], *call.get("per_worker", ()))
+    ]
+    tag = records.tag(
+        *("batch", call["name"], gathering.key, call.get("priority"), limits),
+        call["fair"]["key"] if "fair" in call else None,
+        # A call shares a batch whether it came through the broker or not.
+        route if route.startswith(ONE_WORKER) else (records.broker_of(route), records.queue_of(route)),
+    )
+    return {"tag": tag, "size": gathering.size, "max_wait": gathering.max_wait * 1000}
 
 
 def note_eta(request: Any, record: CallRecord) -> None:
@@ -98,15 +117,13 @@ def _note_order(request: Any, record: CallRecord) -> None:
     if after := headers.get(AFTER_HEADER):
         record["after"] = str(after)
     # A call with an ETA is meant to run later than calls that were sent after it.
-    elif record["conflict"] == "latest" and not request.eta and (stamp := sent_by(headers)):
-        record["sent"], record["sender"] = stamp
+    elif record["conflict"] in SUPERSEDING and not request.eta and (stamp := sent_by(headers)):
+        record.setdefault("sent", stamp[0])  # A retry's plan has the stamp of its first attempt.
+        record.setdefault("sender", stamp[1])
 
 
 def _call_id(request: Any, route: str, is_amqp: bool) -> str:
-    """Return what is the same for every delivery of one message to one queue, and for no other.
-
-    Release 0.1 must get the same id, since a copy of the message can reach one of its workers.
-    """
+    """Return what is the same for every delivery of one message to one queue, and for no other."""
     headers, message = request.request_dict, request.message
     # A sender without the package stamps nothing, or copies an old stamp when it retries.
     stamp = headers.get(DELIVERY_HEADER) or (message.body if is_amqp else message.delivery_tag)

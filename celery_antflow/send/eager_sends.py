@@ -1,8 +1,10 @@
-"""`unique` and `debounce` in eager mode, where a send runs its call in the sender's own thread.
+"""`unique`, `debounce`, `ordered` and `batch` in eager mode, where a sender runs its own calls.
 
-Sends can still meet there: one comes from the running task or from another thread, or a debounce
-waits for the clock of the `antflow` fixture. Without that fixture a debounce does not wait, just
-as eager mode ignores a countdown.
+Sends can still meet there: one comes from the running task or from another thread, or a call waits
+for the clock of the `antflow` fixture. Without that fixture nothing waits for time to pass, just as
+eager mode ignores a countdown. Every limit is still taken in the store.
+
+One table of cases, in `tests/workers/sending/test_policies.py`, holds these rules to the store's.
 """
 
 from __future__ import annotations
@@ -11,16 +13,26 @@ import functools
 import math
 import threading
 import weakref
+from collections.abc import Container, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from celery import exceptions, states
-from celery.result import EagerResult, assert_will_not_block, denied_join_result
+from celery import states
+from celery.exceptions import TaskRevokedError
+from celery.result import EagerResult, denied_join_result
 
 from celery_antflow.apps import store_for
-from celery_antflow.limits.merging import Debounce, MergeRule, Unique
-from celery_antflow.store import clock
+from celery_antflow.limits.merging import Debounce, Unique
+from celery_antflow.limits.needs import Plan, summed
+from celery_antflow.send.calls import batch_record
+from celery_antflow.send.eager_results import PendingResult
+from celery_antflow.send.merging import own_terms
+from celery_antflow.store import clock, records
 from celery_antflow.store.store import Store
+from celery_antflow.tasks import local_calls
+from celery_antflow.tasks.batch_function import SharedRun
+from celery_antflow.tasks.limits_header import LIMITS_HEADER
+from celery_antflow.tasks.plans import is_ordered
 
 #: A send's `apply`, with its arguments and options. It returns the `EagerResult`.
 Run = functools.partial[Any]
@@ -28,81 +40,150 @@ Run = functools.partial[Any]
 
 @dataclass
 class _Call:
-    key: str
-    task_id: str
     run: Run
-    #: On the store's clock: when it may start, and the latest to which a send can move that.
+    plan: Plan
+    result: PendingResult
+
+
+@dataclass(eq=False)
+class _Job:
+    """One run of a task's function: one call, or the calls of a batch."""
+
+    task: Any
+    #: Sends with this key may join it.
+    key: Hashable
+    #: The jobs of one line run one at a time, in order.
+    line: Hashable
+    sent_at: float
+    calls: list[_Call] = field(default_factory=list)
+    #: On the store's clock: when it may start.
     due: float = -math.inf
-    deadline: float = math.inf
-    outcome: Any = None
-    has_ended: threading.Event = field(default_factory=threading.Event)
+    is_running: bool = False
 
 
 class EagerCalls:
-    """The eager calls of one store that have a key and have not ended."""
+    """The eager calls of one store that have not ended, and those that a `period` remembers."""
 
     def __init__(self, store: Store) -> None:
         self._store = weakref.proxy(store)
         self._lock = threading.Lock()
-        self._waiting: dict[str, _Call] = {}
-        self._running: dict[str, _Call] = {}
+        self._lines: dict[Hashable, list[_Job]] = {}
+        #: By key: until when it is remembered, and the result.
+        self._remembered: dict[Hashable, tuple[float, PendingResult]] = {}
 
-    def send(self, key: str, rule: MergeRule, run: Run) -> Any:
+    def send(self, task: Any, plan: Plan, run: Run) -> Any:
         """Return the result of the call that this send makes or joins."""
-        # A snooze or a throttle may have moved the clock past a debounce that still waits.
-        self._run_if_due(key)
+        key = _key(task, plan, run.keywords)
+        line = next(n.id for n in plan.needs if n.kind == "mutex") if plan.ordered else key
+        # A snooze or a throttle may have moved the clock past a call that still waits.
+        self._run_due(line)
         with self._lock:
-            if isinstance(rule, Unique) and rule.until == "finished" and key in self._running:
-                return _PendingResult(self._running[key], self)
-            call = self._waiting.setdefault(key, _Call(key, run.keywords["task_id"], run))
-            if isinstance(rule, Debounce):
-                call.run = run
-                self._postpone(call, rule)
-        self._run_if_due(key)
-        return call.outcome or _PendingResult(call, self)
+            result = self._enter(_Job(task, key, line, self._now()), plan, run)
+        self._run_due(line)
+        return result.outcome or result
 
     def advance(self, seconds: float) -> None:
-        """Move the clock, stopping on the way to run each debounced call as it falls due."""
+        """Move the clock, stopping on the way to run each call as it falls due."""
         end = self._now() + seconds
-        while (call := self._next_to_start()) and call.due <= end:
-            self._move_clock_to(call.due)
-            self._run_if_due(call.key)
+        while (job := self._next_to_start()) and job.due <= end:
+            self._move_clock_to(job.due)
+            self._run_due(job.line)
         self._move_clock_to(end)
 
-    def wait_for(self, call: _Call, timeout: float | None) -> None:
-        if not call.has_ended.is_set():
-            self.advance(max(call.due - self._now(), 0))
-        if not call.has_ended.wait(timeout):
-            raise exceptions.TimeoutError("The operation timed out.")
-
-    def _postpone(self, call: _Call, rule: Debounce) -> None:
-        if clock.skips_sleeps(self._store):
-            call.deadline = min(call.deadline, self._now() + (rule.max_wait or math.inf))
-            call.due = min(call.deadline, self._now() + rule.seconds)
-
-    def _next_to_start(self) -> _Call | None:
+    def revoke(self, task_ids: Container[str]) -> None:
         with self._lock:
-            free = [call for key, call in self._waiting.items() if key not in self._running]
-        return min(free, key=lambda call: call.due, default=None)
+            for job in [job for job in self._jobs() if not job.is_running]:
+                for call in [call for call in job.calls if call.result.id in task_ids]:
+                    job.calls.remove(call)
+                    reason = TaskRevokedError("revoked")
+                    call.result.end(EagerResult(call.result.id, reason, states.REVOKED))
+                if not job.calls:
+                    self._remove(job)
 
-    def _run_if_due(self, key: str) -> None:
-        """Run the key's waiting call, and then any call that was sent during that run."""
+    def _enter(self, new: _Job, plan: Plan, run: Run) -> PendingResult:
+        rule, now = plan.merge, new.sent_at
+        job = next((job for job in self._jobs() if self._may_join(job, new, plan)), None)
+        until, remembered = self._remembered.get(new.key, (-math.inf, None))
+        if remembered and now < until and not job:
+            return remembered
+        if not job:
+            job = new
+            self._lines.setdefault(job.line, []).append(job)
+        if plan.gathering or not job.calls:
+            task_id = run.keywords["task_id"]
+            hurry = functools.partial(self._hurry, job)
+            result = PendingResult(task_id, hurry, functools.partial(self.revoke, [task_id]))
+            job.calls.append(_Call(run, plan, result))
+        if isinstance(rule, Debounce):
+            job.calls[0].run = run
+        if clock.skips_sleeps(self._store):
+            if isinstance(rule, Debounce):
+                job.due = min(now + rule.seconds, job.sent_at + (rule.max_wait or math.inf))
+            elif plan.gathering:
+                is_full = len(job.calls) >= plan.gathering.size
+                job.due = now if is_full else job.sent_at + plan.gathering.max_wait
+        return job.calls[-1].result
+
+    def _may_join(self, job: _Job, new: _Job, plan: Plan) -> bool:
+        if new.key is None or job.key != new.key:
+            return False
+        if job.is_running:
+            sender = new.task.app.current_worker_task
+            is_itself = sender and sender.request.id == job.calls[0].result.id
+            is_unique = isinstance(plan.merge, Unique) and plan.merge.until == "finished"
+            return is_unique and not is_itself
+        if not plan.gathering:
+            return True
+        total = summed([*(call.plan for call in job.calls), plan])
+        if len(job.calls) < plan.gathering.size and all(n.cost <= n.capacity for n in total):
+            return True
+        job.key, job.due = None, min(job.due, new.sent_at)  # It closes early.
+        return False
+
+    def _jobs(self) -> Iterator[_Job]:
+        return (job for line in self._lines.values() for job in line)
+
+    def _remove(self, job: _Job) -> None:
+        self._lines[job.line].remove(job)
+        if not self._lines[job.line]:
+            del self._lines[job.line]
+
+    def _next_to_start(self) -> _Job | None:
+        with self._lock:
+            heads = [line[0] for line in self._lines.values() if not line[0].is_running]
+        return min(heads, key=lambda job: job.due, default=None)
+
+    def _hurry(self, job: _Job) -> None:
+        self.advance(max(job.due - self._now(), 0))
+
+    def _run_due(self, line: Hashable) -> None:
+        """Run the line's first job, and then any that was sent during that run."""
+        errors: list[BaseException] = []
         while True:
             with self._lock:
-                call = self._waiting.get(key)
-                if call is None or key in self._running or call.due > self._now():
-                    return
-                self._running[key] = self._waiting.pop(key)
-            try:
-                with denied_join_result():
-                    call.outcome = call.run(task_id=call.task_id)
-            except BaseException as error:
-                call.outcome = EagerResult(call.task_id, error, states.FAILURE)
-                raise
-            finally:
-                with self._lock:
-                    del self._running[key]
-                call.has_ended.set()
+                job = next(iter(self._lines.get(line, ())), None)
+                if job is None or job.is_running or job.due > self._now():
+                    break
+                job.is_running = True
+            outcomes = _run(job, errors)
+            with self._lock:
+                self._remove(job)
+                for call, outcome in zip(job.calls, outcomes, strict=True):
+                    call.result.end(outcome)
+                self._remember(job)
+        if errors:  # as `task_eager_propagates` asks
+            raise errors[0]
+
+    def _remember(self, job: _Job) -> None:
+        rule, result = job.calls[0].plan.merge, job.calls[0].result
+        self._remembered.pop(job.key, None)
+        if isinstance(rule, Unique) and rule.period and result.successful():
+            self._remembered[job.key] = job.sent_at + rule.remembered_for, result
+        while self._remembered:
+            oldest = next(iter(self._remembered))
+            if self._remembered[oldest][0] > self._now():
+                break
+            del self._remembered[oldest]
 
     def _now(self) -> float:
         return clock.monotonic(self._store)
@@ -112,40 +193,47 @@ class EagerCalls:
             clock.advance(self._store.settings.store_url, seconds)
 
 
-class _PendingResult(EagerResult):
-    """The result of an eager call that had not ended when it was sent."""
+def _key(task: Any, plan: Plan, options: dict[str, Any]) -> Hashable:
+    if plan.merge:
+        limits = (options.get("headers") or {}).get(LIMITS_HEADER)
+        time_limits = options.get("time_limit"), options.get("soft_time_limit")
+        return plan.needs[0].id, *own_terms(task, plan.merge, limits, time_limits)
+    if plan.gathering:
+        record = records.plan_record(plan)
+        record["name"], record["priority"] = task.name, options.get("priority") or 0
+        record["route"] = records.route(records.ANY_GROUP, str(options.get("queue")))
+        return batch_record(plan.gathering, record)["tag"]
+    return None
 
-    def __init__(self, call: _Call, calls: EagerCalls) -> None:
-        super().__init__(call.task_id, None, states.PENDING)
-        self._call, self._calls = call, calls
 
-    def get(self, timeout: float | None = None, **options: Any) -> Any:
-        """Wait for the call. If it waits for a debounce, move the clock so that it runs."""
-        if options.get("disable_sync_subtasks", True):
-            assert_will_not_block()
-        self._calls.wait_for(self._call, timeout)
-        return self._call.outcome.get(**options)
+def _run(job: _Job, errors: list[BaseException]) -> list[Any]:
+    """Return the result of each of the job's calls. What is raised goes to `errors`."""
 
-    wait = get
+    def failure(call: _Call, error: BaseException) -> Any:
+        errors.append(error)
+        return EagerResult(call.result.id, error, states.FAILURE)
 
-    def ready(self) -> bool:
-        return self._call.outcome is not None
+    def run(call: _Call, **options: Any) -> Any:
+        try:
+            with denied_join_result():
+                return call.run(task_id=call.result.id, **options)
+        except BaseException as error:
+            return failure(call, error)
 
-    @property
-    def state(self) -> str:
-        return str(self._call.outcome.state if self.ready() else states.PENDING)
-
-    status = state
-
-    @property
-    def result(self) -> Any:
-        return self._call.outcome and self._call.outcome.result
-
-    info = result
-
-    @property
-    def traceback(self) -> Any:
-        return self._call.outcome and self._call.outcome.traceback
+    if not job.calls[0].plan.gathering:
+        return [run(job.calls[0])]
+    arguments = [call.run.keywords for call in job.calls]
+    shared = SharedRun(job.task.name, [(a["args"] or (), a["kwargs"] or {}) for a in arguments])
+    outcomes = []
+    try:
+        with local_calls.batch_permits(job.task, [call.plan for call in job.calls]):
+            for position, call in enumerate(job.calls):
+                headers = {**(call.run.keywords.get("headers") or {}), local_calls.PAID: True}
+                with shared.member(position):
+                    outcomes.append(run(call, headers=headers))
+    except BaseException as error:  # such as a `WaitTimeout`
+        outcomes += [failure(call, error) for call in job.calls[len(outcomes) :]]
+    return outcomes
 
 
 _by_store: weakref.WeakKeyDictionary[Store, EagerCalls] = weakref.WeakKeyDictionary()
@@ -155,9 +243,25 @@ def eager_calls(store: Store) -> EagerCalls:
     return _by_store.get(store) or _by_store.setdefault(store, EagerCalls(store))
 
 
+def may_wait(task: Any) -> bool:
+    """Tell whether an eager send of this task can return before its call has run."""
+    declaration = getattr(task, "antflow_declaration", None)
+    return bool(declaration and (declaration.merge_key or declaration.batch or is_ordered(task)))
+
+
 def send(task: Any, run: Run) -> Any:
-    """Apply the task's `unique` or `debounce` to one send, and return the result for its sender."""
-    declaration = task.antflow_declaration
-    values = declaration.arguments.bind(run.keywords["args"] or (), run.keywords["kwargs"] or {})
-    key = declaration.merge_key.need(task.name, values)
-    return eager_calls(store_for(task.app)).send(key.id, declaration.merge_key.rule, run)
+    """Return the result for the sender of a call that `may_wait`."""
+    options = run.keywords
+    try:
+        plan = local_calls.local_plan(
+            task, options["args"] or (), options["kwargs"] or {}, options.get("headers") or {}
+        )
+    except Exception:
+        if is_ordered(task):
+            raise
+        return run()  # The call fails with the same error, as it would on a worker.
+    return eager_calls(store_for(task.app)).send(task, plan, run)
+
+
+def revoke(app: Any, task_ids: Container[str]) -> None:
+    eager_calls(store_for(app)).revoke(task_ids)

@@ -3,24 +3,26 @@
 from __future__ import annotations
 
 import os
-import re
 import time
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
+
+from celery.utils.time import maybe_iso8601, maybe_make_aware
+
+from celery_antflow.tasks.first_attempt import stamp_in
 
 #: Differs for each message that is sent, though a retry or a replacement keeps its task id.
 DELIVERY_HEADER = "antflow_id"
 #: The store's id of the limited call that sent this one as its successor.
 AFTER_HEADER = "antflow_after"
+#: The store's id of the running unique call that sent this one, which must not join it.
+PARENT_HEADER = "antflow_parent"
 #: Something waits for this very call, so `unique` and `debounce` must not merge it into another.
 AWAITED_HEADER = "antflow_awaited"
 #: The sender tried the store first and got no answer, so the store may get this call twice.
 COPY_HEADER = "antflow_copy"
 #: The call is a pipeline's step. It goes through the store even if its task has no limits.
 STAGE_HEADER = "antflow_stage"
-
-# Microseconds, the sending process, and a random part. Release 0.1 wrote only a random part.
-_DELIVERY_ID = re.compile(r"([0-9]{16})-([0-9a-f]{8})-[0-9a-f]+")
 
 
 class _Sender:
@@ -41,8 +43,16 @@ def delivery_id() -> str:
 
 def sent_by(headers: Mapping[str, Any]) -> tuple[str, str] | None:
     """Return when the message was sent and by which process, if it says so."""
-    found = _DELIVERY_ID.fullmatch(str(headers.get(DELIVERY_HEADER)))
-    return (found[1], found[2]) if found else None
+    return stamp_in(headers.get(DELIVERY_HEADER))
+
+
+def first_delivery_id(request: Any) -> str | None:
+    """Return the `FIRST_HEADER` for a retry of the running `request`."""
+    if request.antflow_first or not (stamp := stamp_in(request.antflow_id)):
+        return cast("str | None", request.antflow_first)
+    # A call with an ETA is newer than the calls that were sent before it fell due.
+    due = int(maybe_make_aware(maybe_iso8601(request.eta)).timestamp() * 1e6) if request.eta else 0
+    return f"{max(int(stamp[0]), due):016d}-{stamp[1]}-0"
 
 
 def predecessor(running: Any, options: Mapping[str, Any]) -> str | None:

@@ -1,21 +1,23 @@
 """Enters calls in the store for a sender, which must not be kept waiting by a store that is away.
 
 After a failure, sends skip the store at once, and a thread finds out when it is back. So only the
-sends that were under way at the time pay the time-out.
+sends that were under way at the time pay the time-out. An ordered call has no other way, and
+does wait.
 """
 
 from __future__ import annotations
 
 import contextlib
 import logging
+import math
 import os
 import threading
 import time
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from celery_antflow.errors import StoreUnavailable
-from celery_antflow.store.protocol import CallRecord
+from celery_antflow.store.protocol import MOST_IN_A_BATCH, CallRecord
 from celery_antflow.store.store import Connection, Store
 
 logger = logging.getLogger("celery_antflow")
@@ -27,6 +29,15 @@ COPY_WINDOW = 24 * 3600
 
 _MOST_CONNECTIONS = 8
 _SECONDS_BETWEEN_PROBES = 0.5
+_SECONDS_BETWEEN_RESENDS = 0.1
+
+#: Whether the call with this task id has succeeded. None if it has no result yet.
+Outcome = Callable[[str], bool | None]
+
+
+class Entry(NamedTuple):
+    call: CallRecord
+    message: bytes
 
 
 class Sender:
@@ -48,62 +59,87 @@ class Sender:
         return not self._outage.locked()
 
     def send(
-        self, call: CallRecord, message: bytes, has_ended: Callable[[str], bool]
-    ) -> str | None:
-        """Return the task id of the call that this send has made or joined.
+        self, entries: Sequence[Entry], outcome: Outcome, patience: float | None = None
+    ) -> list[str | None]:
+        """Return the task id of the call that each send has made or joined.
 
-        None means that the store did not answer, and may have the call or not.
+        None means that the store did not answer, and may have the call or not. With `patience`,
+        the calls are instead sent again for that many seconds, until `StoreUnavailable` is raised.
 
         A call has its result a moment before it leaves the store. So that a send does not join a
-        unique call in that moment, `has_ended` is asked about its task id.
+        unique call in that moment, its `outcome` is asked for.
         """
+        return [self._send_one(entry, outcome, patience) for entry in entries]
+
+    def _send_one(self, entry: Entry, outcome: Outcome, patience: float | None) -> str | None:
+        call, message = entry
         arguments: dict[str, Any] = {"call": {**call, "copy_window": COPY_WINDOW * 1000}}
         with contextlib.suppress(IndexError):
             arguments.update(self._confirmations.pop())
-        while (joined := self._try(arguments, message)) is not None:
+        while (joined := self._ask("send", arguments, [message], patience)) is not None:
             if not joined:
                 self._confirmations.append({"confirm": call["id"]})
                 return call["task_id"]
             if "call_id" not in joined:
                 self._confirmations.append({"confirm_debounced": call["id"]})
                 return joined["task_id"]
-            if not has_ended(joined["task_id"]):
+            if (has_succeeded := outcome(joined["task_id"])) is None:
                 return joined["task_id"]
-            arguments["ended"] = joined["call_id"]
+            arguments.update(ended=joined["call_id"], ended_failed=not has_succeeded)
         return None
+
+    def revoke(self, tags: Sequence[str]) -> None:
+        """Drop the calls that have these tags, unless the store is away."""
+        for tag in tags:
+            self._ask("drop", {"tag": tag}, ())
 
     def close(self) -> None:
         self._closed.set()
         for connection in self._idle:
             connection.close()
 
-    def _try(self, arguments: Mapping[str, Any], message: bytes) -> dict[str, str] | None:
-        with self._turns:
-            if not self.is_available:
-                return None
-            try:
-                connection = self._idle.pop()
-            except IndexError:
-                connection = self._connection()
-            try:
-                return self._call(connection, arguments, message)
-            except StoreUnavailable as error:
-                self._begin_outage(error)
-                return None
-            finally:
-                self._idle.append(connection)
+    def _ask(
+        self,
+        script: str,
+        arguments: Mapping[str, Any],
+        messages: Sequence[bytes],
+        patience: float | None = None,
+    ) -> Any:
+        """Return the script's answer, or None if there is no `patience` and the store is away."""
+        began, has_warned = time.monotonic(), False
+        while True:
+            with self._turns:
+                if patience is None and not self.is_available:
+                    return None
+                try:
+                    return self._call(script, arguments, messages)
+                except StoreUnavailable as error:
+                    if patience is None:
+                        self._begin_outage(error)
+                        return None
+                    is_hopeless = not error.transient and patience < math.inf
+                    if is_hopeless or time.monotonic() - began >= patience:
+                        raise
+                    if not has_warned:
+                        has_warned = True
+                        logger.warning("%s An ordered call waits for it.", error)
+            time.sleep(_SECONDS_BETWEEN_RESENDS)
 
-    def _call(
-        self, connection: Connection, arguments: Mapping[str, Any], message: bytes
-    ) -> dict[str, str]:
+    def _call(self, script: str, arguments: Mapping[str, Any], messages: Sequence[bytes]) -> Any:
+        try:
+            connection = self._idle.pop()
+        except IndexError:
+            connection = self._connection()
         began = time.monotonic()
         try:
-            return dict(connection.call("send", arguments, message))
+            return connection.call(script, arguments, *messages)
         except StoreUnavailable:
             # A quick failure may be no more than a dropped connection, and is worth a second try.
             if time.monotonic() - began > self._timeout / 2:
                 raise
-        return dict(connection.call("send", arguments, message))
+            return connection.call(script, arguments, *messages)
+        finally:
+            self._idle.append(connection)
 
     def _connection(self) -> Connection:
         return self.store.connection(self._timeout, is_timeout_fixed=True)

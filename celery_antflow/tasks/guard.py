@@ -18,6 +18,7 @@ from celery_antflow.limits.shared import RateLimit
 from celery_antflow.tasks import local_calls
 from celery_antflow.tasks.arguments import Arguments
 from celery_antflow.tasks.declaration import Declaration
+from celery_antflow.tasks.options import ATTRIBUTES
 from celery_antflow.tasks.plans import is_limited
 from celery_antflow.tasks.strategies import has_own_strategy
 
@@ -130,7 +131,15 @@ def _annotated(task_class: Any, annotation: object) -> Declaration:
                 f"{{'concurrency': 4}}, not {given!r}."
             )
         options.update(given)
-    if declared := vars(task_class).get("antflow_declaration"):
+    for name in options.keys() & ATTRIBUTES:
+        setattr(task_class, name, options.pop(name))
+    declared = vars(task_class).get("antflow_declaration")
+    if options.get("batch") and not (declared and declared.batch):
+        raise ConfigurationError(
+            f"An annotation gives {task_class.name} batch=, but its function takes one call's "
+            "arguments. Write it to take lists, and pass batch= to @limited_task."
+        )
+    if declared:
         return Declaration({**declared.options, **options}, declared.arguments)
     is_bound = not isinstance(inspect.getattr_static(task_class, "run"), staticmethod)
     return Declaration(options, Arguments(task_class.run, is_bound=is_bound))

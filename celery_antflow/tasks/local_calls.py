@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Mapping, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from celery.exceptions import Ignore, TaskRevokedError
@@ -13,12 +15,16 @@ from celery_antflow.apps import current_worker, store_for
 from celery_antflow.blocks.local_permits import LocalPermits
 from celery_antflow.compat import stacks
 from celery_antflow.errors import CallDropped
-from celery_antflow.limits.needs import Plan
+from celery_antflow.limits.needs import Plan, in_order, summed
 from celery_antflow.store import clock
 from celery_antflow.tasks import handlers
+from celery_antflow.tasks.first_attempt import FIRST_HEADER
 from celery_antflow.tasks.limits_header import LIMITS_HEADER
 from celery_antflow.tasks.plans import plan_for
 from celery_antflow.tasks.snooze import Snooze
+
+#: A header of an eager call whose batch has been charged for it. See `batch_permits`.
+PAID = "antflow_paid"
 
 
 class Dropped(Ignore):
@@ -33,10 +39,18 @@ def call_eagerly(
     headers = dict(request.headers or {})
     # A worker keeps the limits out of `request.headers`, so that a task that passes its headers to
     # a child does not pass on its limits too. Do the same here.
-    if limits := headers.pop(LIMITS_HEADER, None):
-        request.antflow_limits, request.headers = limits, headers or None
-    for_plan = {LIMITS_HEADER: request.antflow_limits, "retries": request.retries}
-    call = _LocalCall(task, args, kwargs, for_plan, is_nested=len(stacks.tasks()) > 1)
+    request.antflow_limits = headers.pop(LIMITS_HEADER, None) or request.antflow_limits
+    request.antflow_first = headers.pop(FIRST_HEADER, None) or request.antflow_first
+    is_paid = headers.pop(PAID, False)
+    if len(headers) < len(request.headers or ()):
+        request.headers = headers or None
+    for_plan = {
+        LIMITS_HEADER: request.antflow_limits,
+        FIRST_HEADER: request.antflow_first,
+        "retries": request.retries,
+    }
+    plan = local_plan(task, args, kwargs, for_plan)
+    call = _LocalCall(task, plan, is_nested=len(stacks.tasks()) > 1, is_paid=is_paid)
     try:
         call.hold.take()
     except CallDropped as dropped:
@@ -48,19 +62,39 @@ def call_eagerly(
 def call_directly(
     task: Any, args: Sequence[Any], kwargs: Mapping[str, Any], body: Callable[[], Any]
 ) -> Any:
-    call = _LocalCall(task, args, kwargs, {}, is_nested=bool(stacks.tasks()))
+    call = _LocalCall(task, local_plan(task, args, kwargs, {}), is_nested=bool(stacks.tasks()))
     with stacks.pushed(task, **_direct_request(args, kwargs)) as request:
         call.hold.take()
         return call.run(request, body)
 
 
 async def await_directly(task: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    call = _LocalCall(task, args, kwargs, {}, is_nested=bool(stacks.tasks()))
+    call = _LocalCall(task, local_plan(task, args, kwargs, {}), is_nested=bool(stacks.tasks()))
     with stacks.pushed(task, **_direct_request(args, kwargs)) as request:
         context = running.CallContext()
     with context.entered():
         await call.hold.take_async()
         return await call.run_async(request, lambda: task.antflow_coroutine(*args, **kwargs))
+
+
+@contextlib.contextmanager
+def batch_permits(task: Any, plans: Sequence[Plan]) -> Iterator[None]:
+    """Hold what an eager batch of these calls needs. Each call then finds its limits held."""
+    plan = replace(plans[0], needs=in_order(summed(plans)))
+    hold = _LocalCall(task, plan, is_nested=bool(stacks.tasks())).hold
+    hold.take()
+    try:
+        yield
+    finally:
+        hold.give_back(is_failing=True)  # Each call has checked the permit for itself.
+
+
+def local_plan(
+    task: Any, args: Sequence[Any], kwargs: Mapping[str, Any], headers: Mapping[str, Any]
+) -> Plan:
+    worker = current_worker()
+    group = worker.group if worker else task.app.conf.get("antflow_worker_group") or "default"
+    return plan_for(task, args, kwargs, headers, group)
 
 
 def _direct_request(args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
@@ -70,20 +104,13 @@ def _direct_request(args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str,
 class _LocalCall:
     """One call's permits, and the loop that runs its body again after each snooze."""
 
-    def __init__(
-        self,
-        task: Any,
-        args: Sequence[Any],
-        kwargs: Mapping[str, Any],
-        headers: Mapping[str, Any],
-        *,
-        is_nested: bool,
-    ) -> None:
+    def __init__(self, task: Any, plan: Plan, *, is_nested: bool, is_paid: bool = False) -> None:
         self._task = task
-        worker = current_worker()
-        group = worker.group if worker else task.app.conf.get("antflow_worker_group") or "default"
-        plan = plan_for(task, args, kwargs, headers, group)
+        if plan.gathering:  # By itself, the call is a batch of one.
+            plan = replace(plan, needs=in_order(summed([plan])))
         self._throttles = Plan(tuple(need for need in plan.needs if need.per is not None))
+        if is_paid:
+            plan = replace(plan, needs=tuple(need for need in plan.needs if need.per is None))
         # A caller that already holds a slot or a permit goes ahead of calls that have not started.
         self.hold = self._hold(plan, urgent=is_nested or bool(running.permits_held()))
 

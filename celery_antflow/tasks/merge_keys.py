@@ -61,6 +61,10 @@ class _AllArguments:
 
     def __init__(self, defaults: Values) -> None:
         self._defaults = defaults
+        self._default_texts = {}
+        for name, default in defaults.items():
+            with contextlib.suppress(ConfigurationError):  # No message can carry it.
+                self._default_texts[name] = _text(default)
 
     def digest(self, values: Values) -> str:
         """Arguments can be long or secret, and a key shows in listings, so only a hash is kept."""
@@ -70,9 +74,7 @@ class _AllArguments:
     def _is_default(self, name: str, value: object) -> bool:
         if name not in self._defaults:
             return False
-        default = self._defaults[name]
-        # Any two `object()`s have the same text, and such a default is known by its identity.
-        return value is default or (type(default) is not object and _text(value) == _text(default))
+        return value is self._defaults[name] or _text(value) == self._default_texts.get(name)
 
 
 def _text(value: object) -> str:

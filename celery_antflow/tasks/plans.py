@@ -32,6 +32,11 @@ def merge_key_of(task: Any) -> MergeKey | None:
     return declaration and declaration.merge_key
 
 
+def is_ordered(task: Any) -> bool:
+    declaration = getattr(task, "antflow_declaration", None)
+    return declaration is not None and declaration.is_ordered
+
+
 def is_superseding(task: Any) -> bool:
     """Tell whether a newer call of the task supersedes an older one."""
     declaration = getattr(task, "antflow_declaration", None)

@@ -48,7 +48,7 @@ class Antflow:
     def advance(self, seconds: float) -> None:
         """Move the store's clock on: rates refill, and time-outs and overrides run out.
 
-        In eager mode, each debounced call that falls due on the way runs in this thread.
+        In eager mode, each debounced call or batch that falls due on the way runs in this thread.
         """
         from celery_antflow.limits import checks
         from celery_antflow.send.eager_sends import eager_calls
