@@ -1,4 +1,4 @@
-"""Rate limits with `scope="process"`: leaky buckets that threads and event loops share."""
+"""Rate limits with `scope="process"`, which threads and event loops share."""
 
 from __future__ import annotations
 
@@ -10,42 +10,34 @@ import threading
 import time
 from collections.abc import Callable, Generator, Sequence
 
-from celery_antflow.errors import WaitTimeout
+from celery_antflow.errors import ConfigurationError, WaitTimeout
+from celery_antflow.limits import charges
+from celery_antflow.limits.meters import Bucket, Window
 from celery_antflow.limits.needs import Need
 
 _Wake = Callable[[], object]
 
 
-class _Bucket:
-    """Each use pours its cost in, the level leaks away at the rate, and nothing may overflow."""
-
-    def __init__(self) -> None:
-        self.capacity = 0.0
+class _Rate:
+    def __init__(self, need: Need) -> None:
+        self.need = need
+        self.meter = Window() if need.burst is None else Bucket()
         self.resume_at = 0.0
         #: The waiters' wake-up functions, in order of arrival.
         self.line: dict[_Wake, None] = {}
-        self._leak_per_second = 0.0
-        self._level = 0.0
-        self._leaked_at = time.monotonic()
 
     def declare(self, need: Need) -> None:
-        assert need.per is not None
-        self._leak()
-        self.capacity, self._leak_per_second = need.capacity, need.size / need.per
+        if (need.burst is None) != (self.need.burst is None):
+            raise ConfigurationError(
+                f"{need.id} is used in this process both with a burst and without, but one name "
+                "is one limit. Give each RateLimit a name of its own."
+            )
+        self.need = need
 
     def delay(self, cost: float) -> float:
         """Return the seconds until `cost` fits."""
-        self._leak()
-        excess = self._level + cost - self.capacity
-        return max(excess / self._leak_per_second, self.resume_at - time.monotonic(), 0)
-
-    def charge(self, amount: float) -> None:
-        self._level = max(self._level + amount, 0)
-
-    def _leak(self) -> None:
         now = time.monotonic()
-        self.charge((self._leaked_at - now) * self._leak_per_second)
-        self._leaked_at = now
+        return max(self.meter.delay(self.need, cost, now), self.resume_at - now)
 
     def wake_head(self) -> None:
         if self.line:
@@ -54,35 +46,35 @@ class _Bucket:
                 next(iter(self.line))()
 
 
-class _Buckets:
-    """The process's buckets by limit. Hold `lock` while you use one."""
+class _Rates:
+    """The process's rates by limit. Hold `lock` while you use one."""
 
     def __init__(self) -> None:
         self.reset()
 
     def reset(self) -> None:
         self.lock = threading.RLock()
-        self._by_id: dict[str, _Bucket] = {}
+        self._by_id: dict[str, _Rate] = {}
         self._sweep_at = 64
 
-    def of(self, needs: Sequence[Need]) -> list[_Bucket]:
+    def of(self, needs: Sequence[Need]) -> list[_Rate]:
         if len(self._by_id) > self._sweep_at:
-            # One-off keys must not pile up, so buckets that are empty and unwanted are forgotten.
+            # One-off keys must not pile up, so rates that are empty and unwanted are forgotten.
             self._by_id = {
-                limit: bucket
-                for limit, bucket in self._by_id.items()
-                if bucket.line or bucket.delay(bucket.capacity)
+                limit: rate
+                for limit, rate in self._by_id.items()
+                if rate.line or rate.delay(rate.need.capacity)
             }
             self._sweep_at = 64 + 2 * len(self._by_id)
         for need in needs:
             if need.id not in self._by_id:
-                self._by_id[need.id] = _Bucket()
+                self._by_id[need.id] = _Rate(need)
             self._by_id[need.id].declare(need)
         return [self._by_id[need.id] for need in needs]
 
 
-_buckets = _Buckets()
-os.register_at_fork(after_in_child=_buckets.reset)
+_rates = _Rates()
+os.register_at_fork(after_in_child=_rates.reset)
 
 
 def take(needs: Sequence[Need], timeout: float | None) -> None:
@@ -107,16 +99,19 @@ async def take_async(needs: Sequence[Need], timeout: float | None) -> None:
 
 
 def adjust(need: Need, amount: float) -> None:
-    with _buckets.lock:
-        (bucket,) = _buckets.of([need])
-        bucket.charge(amount)
-        bucket.wake_head()
+    with _rates.lock:
+        (rate,) = _rates.of([need])
+        if amount > 0:
+            rate.meter.charge(need, amount, time.monotonic())
+        else:
+            rate.meter.refund(need, -amount, time.monotonic(), charges.in_process.latest(need))
+        rate.wake_head()
 
 
 def backoff(need: Need, seconds: float) -> None:
-    with _buckets.lock:
-        (bucket,) = _buckets.of([need])
-        bucket.resume_at = max(bucket.resume_at, time.monotonic() + seconds)
+    with _rates.lock:
+        (rate,) = _rates.of([need])
+        rate.resume_at = max(rate.resume_at, time.monotonic() + seconds)
 
 
 def _pauses(
@@ -124,28 +119,30 @@ def _pauses(
 ) -> Generator[float, None, None]:
     """Join the lines, and yield how long to wait for `wake`, until all the needs are charged."""
     deadline = math.inf if timeout is None else time.monotonic() + timeout
-    buckets: list[_Bucket] = []
+    rates: list[_Rate] = []
     try:
-        with _buckets.lock:
+        with _rates.lock:
             # All lines are joined in one step, so they agree about who is first.
-            buckets = _buckets.of(needs)
-            for bucket in buckets:
-                bucket.line[wake] = None
-        pairs = list(zip(buckets, needs, strict=True))
+            rates = _rates.of(needs)
+            for rate in rates:
+                rate.line[wake] = None
+        pairs = list(zip(rates, needs, strict=True))
         while True:
-            with _buckets.lock:
-                is_first = all(next(iter(bucket.line)) is wake for bucket in buckets)
-                delay, slowest = max((bucket.delay(need.cost), need.id) for bucket, need in pairs)
+            with _rates.lock:
+                is_first = all(next(iter(rate.line)) is wake for rate in rates)
+                delay, slowest = max((rate.delay(need.cost), need.id) for rate, need in pairs)
                 if is_first and not delay:
-                    for bucket, need in pairs:
-                        bucket.charge(need.cost)
+                    now = time.monotonic()
+                    for rate, need in pairs:
+                        rate.meter.charge(need, need.cost, now)
+                    charges.in_process.note(needs, now)
                     return
             remaining = deadline - time.monotonic()
             if remaining <= 0:
                 raise WaitTimeout(f"Gave up on {slowest} after {timeout:g} s.", delay or 1.0)
             yield min(delay if is_first else math.inf, remaining, 3600)
     finally:
-        with _buckets.lock:
-            for bucket in buckets:
-                bucket.line.pop(wake, None)
-                bucket.wake_head()
+        with _rates.lock:
+            for rate in rates:
+                rate.line.pop(wake, None)
+                rate.wake_head()

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Literal, TypeVar, cast
 
 from celery_antflow import running
 from celery_antflow.errors import ConfigurationError
-from celery_antflow.limits import checks, process_rates
+from celery_antflow.limits import charges, checks, process_rates
 from celery_antflow.limits.keys import key_text, parse_template
 from celery_antflow.limits.needs import Need, check_name
 from celery_antflow.store import rates
@@ -273,7 +273,10 @@ class RateLimit(Limit):
         if self.scope == "process":
             process_rates.adjust(need, amount)
         elif amount:
-            rates.adjust(running.store(), need, amount)
+            # The charge was that of the latest block, or else of the running call's throttle.
+            permit = running.current_permit()
+            charged = max(charges.in_store.latest(need) or 0, permit.token if permit else 0)
+            rates.adjust(running.store(), need, amount, int(charged))
 
     def backoff(self, seconds: float | timedelta | str | None = None) -> None:
         """Admit nobody for `seconds`, not even those who already wait.

@@ -6,12 +6,15 @@ import math
 import time
 from typing import Any
 
+from celery.worker.request import Request
 from kombu.utils.functional import maybe_list
 
 from celery_antflow.apps import store_for
 from celery_antflow.errors import ConfigurationError
 from celery_antflow.limits.batching import Gathering
 from celery_antflow.limits.needs import MAX_MESSAGE_BYTES, SUPERSEDING, Plan
+from celery_antflow.send.brokers import broker_mark
+from celery_antflow.send.envelope import pack_message
 from celery_antflow.send.headers import (
     AFTER_HEADER,
     COPY_HEADER,
@@ -22,6 +25,7 @@ from celery_antflow.send.headers import (
 from celery_antflow.send.merging import merge_record
 from celery_antflow.store import records
 from celery_antflow.store.protocol import BatchRecord, CallRecord, PlanRecord
+from celery_antflow.tasks.plans import plan_for
 
 #: A route's group begins with this if the call is a broadcast, for one worker alone.
 ONE_WORKER = "@"
@@ -62,6 +66,21 @@ def record_call(
     return record
 
 
+def record_for_store(app: Any, task: Any, message: Any, queue: str) -> tuple[CallRecord, bytes]:
+    """Return the record and the packed message of a call that skips the broker."""
+    # The request has the arguments as a worker would decode them, so keys come out the same.
+    request = Request(message, app=app, task=task)
+    plan = plan_for(task, request.args, request.kwargs, request.request_dict, "default")
+    route = records.route(records.ANY_GROUP, queue, broker_mark(app))
+    is_amqp = app.producer_pool.connections.connection.transport.driver_type == "amqp"
+    packed = pack_message(message)
+    record = record_call(request, packed, route, plan, is_amqp=is_amqp)
+    note_eta(request, record)
+    if any(need.kind == "task" for need in plan.needs):
+        record["any_group"] = True
+    return record, packed
+
+
 def batch_record(gathering: Gathering, call: CallRecord) -> BatchRecord:
     """Return how a call gathers with others, given the rest of its record."""
     route = call["route"]
@@ -73,7 +92,9 @@ def batch_record(gathering: Gathering, call: CallRecord) -> BatchRecord:
         *("batch", call["name"], gathering.key, call.get("priority"), limits),
         call["fair"]["key"] if "fair" in call else None,
         # A call shares a batch whether it came through the broker or not.
-        route if route.startswith(ONE_WORKER) else (records.broker_of(route), records.queue_of(route)),
+        route
+        if route.startswith(ONE_WORKER)
+        else (records.broker_of(route), records.queue_of(route)),
     )
     return {"tag": tag, "size": gathering.size, "max_wait": gathering.max_wait * 1000}
 

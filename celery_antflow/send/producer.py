@@ -14,18 +14,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from celery import states
-from celery.worker.request import Request
 
 from celery_antflow.errors import ConfigurationError
-from celery_antflow.send.brokers import broker_mark
-from celery_antflow.send.calls import note_eta, record_call
+from celery_antflow.send.calls import record_for_store
 from celery_antflow.send.capture import build_message
 from celery_antflow.send.destinations import sole_queue
-from celery_antflow.send.envelope import pack_message
 from celery_antflow.send.headers import COPY_HEADER, STAGE_HEADER
-from celery_antflow.store import protocol, records
+from celery_antflow.store import protocol
 from celery_antflow.store.sender import Entry, Sender
-from celery_antflow.tasks.plans import is_ordered, merge_key_of, plan_for
+from celery_antflow.tasks.plans import is_ordered, merge_key_of
 
 logger = logging.getLogger("celery_antflow")
 
@@ -73,7 +70,7 @@ class StoreProducer:
         self.connection = given.connection if given else app.producer_pool.connections.connection
         self._may_join = merge_key_of(task) is not None
         self._gathers = gathers
-        # A send that finds its unique call just ended is sent again, behind those that came with it.
+        # A send that finds its unique call just ended is sent again, behind those sent with it.
         is_alone = not gathers or (self._may_join and is_ordered(task))
         self._most_gathered = 1 if is_alone else protocol.MOST_IN_A_BATCH
         self._current = _Send({})
@@ -189,7 +186,7 @@ class StoreProducer:
             refuse_broker(task, "Route it to exactly one queue that this app knows.")
             return None
         try:
-            return self._make_entry(message, queue), message.payload
+            return Entry(*record_for_store(self._app, task, message, queue)), message.payload
         except Exception as error:
             if is_ordered(task):
                 raise
@@ -216,19 +213,6 @@ class StoreProducer:
             "routing_key": route.get("routing_key") or queue.routing_key,
             "declare": [queue] if queue else [],
         }
-
-    def _make_entry(self, message: Any, queue: str) -> Entry:
-        # The request has the arguments as a worker would decode them, so keys come out the same.
-        request = Request(message, app=self._app, task=self._task)
-        plan = plan_for(self._task, request.args, request.kwargs, request.request_dict, "default")
-        route = records.route(records.ANY_GROUP, queue, broker_mark(self._app))
-        is_amqp = self.connection.transport.driver_type == "amqp"
-        packed = pack_message(message)
-        record = record_call(request, packed, route, plan, is_amqp=is_amqp)
-        note_eta(request, record)
-        if any(need.kind == "task" for need in plan.needs):
-            record["any_group"] = True
-        return Entry(record, packed)
 
     def _outcome(self, task_id: str) -> bool | None:
         backend = self._task.backend

@@ -19,9 +19,11 @@ def spend_at_once(store: Store, needs: Iterable[Need]) -> bool:
     return bool(store.try_quickly("take_rates", {"needs": list(map(need_record, needs))}))
 
 
-def adjust(store: Store, need: Need, amount: float) -> None:
+def adjust(store: Store, need: Need, amount: float, charged: int | None = None) -> None:
+    """`charged` is the token of the permit that paid the charge which a refund corrects."""
+    arguments = {"need": need_record(need), "amount": amount, "id": uuid.uuid4().hex}
     store.call_twice(
-        "adjust_rate", {"need": need_record(need), "amount": amount, "id": uuid.uuid4().hex}
+        "adjust_rate", {**arguments, "charged": str(charged)} if charged else arguments
     )
 
 

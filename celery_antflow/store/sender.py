@@ -17,7 +17,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from celery_antflow.errors import StoreUnavailable
-from celery_antflow.store.protocol import MOST_IN_A_BATCH, CallRecord
+from celery_antflow.store.protocol import CallRecord
 from celery_antflow.store.store import Connection, Store
 
 logger = logging.getLogger("celery_antflow")

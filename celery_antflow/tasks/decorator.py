@@ -18,6 +18,7 @@ from celery_antflow.limits.merging import Debounce, Unique
 from celery_antflow.limits.needs import OnConflict
 from celery_antflow.limits.shared import RateLimit, Semaphore
 from celery_antflow.tasks.arguments import Arguments
+from celery_antflow.tasks.batch_function import for_one_call
 from celery_antflow.tasks.coroutines import as_plain_function
 from celery_antflow.tasks.declaration import Declaration
 from celery_antflow.tasks.guard import refuse_shared_rate
@@ -28,6 +29,7 @@ from celery_antflow.tasks.options import (
     check_spelling,
     take_our_options,
 )
+from celery_antflow.tasks.pairs import refuse_bad_pairs
 from celery_antflow.tasks.setup import prepare_celery
 
 _P = ParamSpec("_P")
@@ -130,10 +132,14 @@ def limited_task(function: Any = None, /, *, app: Any = None, **options: Any) ->
     is_bound = bool(options.get("bind"))
     ours = take_our_options(options)
     options["antflow_declaration"] = Declaration(ours, Arguments(function, is_bound=is_bound))
+    refuse_bad_pairs({**ours, "pydantic": options.get("pydantic")}, function.__name__)
+    plain = as_plain_function(function)
+    if ours.get("batch"):
+        plain, function = (for_one_call(each, is_bound=is_bound) for each in (plain, function))
     if inspect.iscoroutinefunction(function):
         options["antflow_coroutine"] = function if is_bound else staticmethod(function)
     prepare_celery()
-    return (shared_task if app is None else app.task)(**options)(as_plain_function(function))
+    return (shared_task if app is None else app.task)(**options)(plain)
 
 
 def register_function(function: Callable[..., Any], *, app: Any = None, **options: Any) -> Any:

@@ -20,14 +20,20 @@ _REASONS = {
     ("ordered=True", "Unique(until='started')"): (
         "A send would join a waiting call, and so run ahead of the calls that came between them."
     ),
-    ("ordered=True", "on_conflict="): "Every call of an ordered task must run, and this drops some.",
+    (
+        "ordered=True",
+        "on_conflict=",
+    ): "Every call of an ordered task must run, and this drops some.",
     ("ordered=True", "send_to='broker'"): "Two workers can take messages in either order.",
     ("ordered=True", "batch="): (
         "One call of a batch can fail and be retried after a later one has succeeded."
     ),
     ("batch=", "unique="): _OWN_KEYS,
     ("batch=", "debounce="): _OWN_KEYS,
-    ("batch=", "on_conflict="): "The calls of a batch share their mutex, and would drop each other.",
+    (
+        "batch=",
+        "on_conflict=",
+    ): "The calls of a batch share their mutex, and would drop each other.",
     ("batch=", "pydantic=True"): (
         "Celery would check one call's arguments against the lists that the function takes."
     ),

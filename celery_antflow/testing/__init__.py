@@ -93,7 +93,7 @@ def antflow(monkeypatch: pytest.MonkeyPatch) -> Iterator[Antflow]:
     monkeypatch.setattr(apps, "stand_in", store)
     monkeypatch.setattr(clock, "skipping_sleeps", {url})
     monkeypatch.setattr(clock, "test_thread", threading.current_thread())
-    monkeypatch.setattr(process_rates, "_buckets", process_rates._Buckets())
+    monkeypatch.setattr(process_rates, "_rates", process_rates._Rates())
     yield Antflow(store)
     process_lease.close(store)
     store.close()

@@ -150,7 +150,7 @@ def test_idle_process_buckets_are_forgotten_and_full_ones_are_not(new_app):
     assert admits(full)
     quick = RateLimit("quick", 10**9, 1, scope="process")
     assert all(admits(quick.key(n)) for n in range(2000))
-    assert len(process_rates._buckets._by_id) < 300
+    assert len(process_rates._rates._by_id) < 300
     assert not admits(full)
 
 

@@ -53,7 +53,7 @@ def ids(task, *args, group="default"):
         ({"throttle": "0/s"}, "throttle of deploy must be a number above 0"),
         ({"throttle": RateLimit("api", 1, scope="process")}, "Drop the scope"),
         ({"rate_limit": api}, "pass the RateLimit as throttle="),
-        ({"on_conflict": "drop"}, "must be 'wait', 'skip' or 'latest'"),
+        ({"on_conflict": "drop"}, "must be 'wait', 'skip', 'latest' or 'replace'"),
         ({"send_to": "redis"}, "send_to of deploy must be 'broker' or 'store', not 'redis'"),
         ({"wait_timeout": -1}, "wait_timeout of deploy must be a number, 0 or more"),
         ({"call_concurrency": 0}, "call_concurrency of deploy"),
