@@ -4,95 +4,64 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Sequence
-from typing import Any, Concatenate, Literal, ParamSpec, Protocol, TypeVar, overload
+from collections.abc import Callable, Coroutine
+from typing import TYPE_CHECKING, Any, Literal, ParamSpec, TypeVar, overload
 
 from celery import shared_task
 from celery.local import Proxy
 
 from celery_antflow.errors import ConfigurationError
 from celery_antflow.limits.batching import Batch
-from celery_antflow.limits.fairness import Fair
-from celery_antflow.limits.keys import KeySource
-from celery_antflow.limits.merging import Debounce, Unique
-from celery_antflow.limits.needs import OnConflict
-from celery_antflow.limits.shared import RateLimit, Semaphore
 from celery_antflow.tasks.arguments import Arguments
 from celery_antflow.tasks.batch_function import for_one_call
 from celery_antflow.tasks.coroutines import as_plain_function
 from celery_antflow.tasks.declaration import Declaration
 from celery_antflow.tasks.guard import refuse_shared_rate
 from celery_antflow.tasks.options import (
-    OnLeaseLost,
-    SendTo,
     check_attributes,
     check_spelling,
     take_our_options,
 )
 from celery_antflow.tasks.pairs import refuse_bad_pairs
 from celery_antflow.tasks.setup import prepare_celery
+from celery_antflow.tasks.types import (
+    AsyncLimitedTask,
+    BatchDecorator,
+    BoundDecorator,
+    Decorator,
+    LimitedTask,
+    TaskOptions,
+)
+from celery_antflow.tasks.wrappers import delay_many
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
-_R_co = TypeVar("_R_co", covariant=True)
-
-_Name = str | Callable[..., object]
-
-
-class LimitedTask(Protocol[_P, _R_co]):
-    """For type checkers: a Celery task that keeps its function's parameters."""
-
-    name: str
-
-    def __call__(self, *args: _P.args, **kwargs: _P.kwargs) -> _R_co: ...
-    def delay(self, *args: _P.args, **kwargs: _P.kwargs) -> Any: ...
-    def delay_on_commit(self, *args: _P.args, **kwargs: _P.kwargs) -> None: ...
-    def si(self, *args: _P.args, **kwargs: _P.kwargs) -> Any: ...
-    def __getattr__(self, name: str) -> Any: ...
-
-
-class _Decorator(Protocol):
-    def __call__(self, function: Callable[_P, _R], /) -> LimitedTask[_P, _R]: ...
-
-
-class _BoundDecorator(Protocol):
-    def __call__(self, function: Callable[Concatenate[Any, _P], _R], /) -> LimitedTask[_P, _R]: ...
-
-
-@overload
-def limited_task(function: Callable[_P, _R], /, **options: Any) -> LimitedTask[_P, _R]: ...
-
-
-@overload
-def limited_task(*, bind: Literal[True], **options: Any) -> _BoundDecorator: ...
 
 
 @overload
 def limited_task(
-    *,
-    concurrency: int | None = None,
-    mutex: _Name | Sequence[_Name] | None = None,
-    semaphore: Semaphore | Sequence[Semaphore] | None = None,
-    throttle: RateLimit | str | Sequence[RateLimit | str] | None = None,
-    on_conflict: OnConflict = "wait",
-    wait_timeout: float | None = None,
-    unique: bool | KeySource | Unique | None = None,
-    debounce: Debounce | None = None,
-    fair: Fair | None = None,
-    ordered: bool = False,
-    batch: Batch | None = None,
-    send_to: SendTo | None = None,
-    max_deliveries: int | None = ...,
-    on_lease_lost: OnLeaseLost | None = None,
-    keep_failed: float | None = None,
-    call_concurrency: int | None = None,
-    call_rate: float | None = None,
-    call_rate_period: float = 60.0,
-    call_rate_burst: float | None = None,
-    app: Any = None,
-    bind: Literal[False] = False,
-    **options: Any,
-) -> _Decorator: ...
+    function: Callable[_P, Coroutine[Any, Any, _R]], /, **options: Any
+) -> AsyncLimitedTask[_P, _R]: ...
+@overload
+def limited_task(function: Callable[_P, _R], /, **options: Any) -> LimitedTask[_P, _R]: ...
+@overload
+def limited_task(
+    *, batch: Batch, bind: bool = ..., base: type = ..., **options: Unpack[TaskOptions]
+) -> BatchDecorator: ...
+@overload
+def limited_task(*, bind: Literal[False] = ..., **options: Unpack[TaskOptions]) -> Decorator: ...
+@overload
+def limited_task(
+    *, bind: Literal[True], **options: Unpack[TaskOptions]
+) -> BoundDecorator[LimitedTask]: ...
+# A base class brings options of its own.
+@overload
+def limited_task(*, base: type, bind: Literal[False] = ..., **options: Any) -> Decorator: ...
+@overload
+def limited_task(*, base: type, bind: Literal[True], **options: Any) -> BoundDecorator[Any]: ...
 
 
 def limited_task(function: Any = None, /, *, app: Any = None, **options: Any) -> Any:
@@ -138,6 +107,7 @@ def limited_task(function: Any = None, /, *, app: Any = None, **options: Any) ->
         plain, function = (for_one_call(each, is_bound=is_bound) for each in (plain, function))
     if inspect.iscoroutinefunction(function):
         options["antflow_coroutine"] = function if is_bound else staticmethod(function)
+    options["delay_many"] = delay_many
     prepare_celery()
     return (shared_task if app is None else app.task)(**options)(plain)
 

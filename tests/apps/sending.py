@@ -25,12 +25,12 @@ def plain(value):
     return value
 
 
-@limited_task(app=app, mutex="m-{key}", send_to="store")
+@limited_task(app=app, mutex="m-{key}")
 def direct(key, value=None, wait=None):
     return work(key, value, wait)
 
 
-@limited_task(app=app, mutex="m-{key}")
+@limited_task(app=app, mutex="m-{key}", send_to="broker")
 def brokered(key, value=None, wait=None):
     return work(key, value, wait)
 

@@ -148,7 +148,7 @@ def test_idle_process_buckets_are_forgotten_and_full_ones_are_not(new_app):
     new_app()
     full = RateLimit(uuid.uuid4().hex, 1, HOUR, scope="process")
     assert admits(full)
-    quick = RateLimit("quick", 10**9, 1, scope="process")
+    quick = RateLimit("quick", 1, 1e-9, scope="process")
     assert all(admits(quick.key(n)) for n in range(2000))
     assert len(process_rates._rates._by_id) < 300
     assert not admits(full)
@@ -171,7 +171,7 @@ def test_the_shared_bucket_admits_what_one_aiolimiter_would(new_app, monkeypatch
     chance, now = random.Random(seed), SimpleNamespace(seconds=0.0)
     monkeypatch.setattr(clock, "now_ms", lambda _: f"{(2e9 + now.seconds) * 1000:.3f}")
     rate, per = chance.randint(5, 50), chance.choice([1, 7, 60])
-    api, reference = RateLimit("api", rate, per), AsyncLimiter(rate, per)
+    api, reference = RateLimit("api", rate, per, burst=rate), AsyncLimiter(rate, per)
 
     async def main():
         asyncio.get_running_loop().time = lambda: now.seconds

@@ -18,7 +18,8 @@ tenant = Semaphore("tenant", 2, key="{tenant_id}")
 
 @pytest.fixture
 def sender(new_app):
-    return new_app(task_always_eager=False, task_default_queue=uuid.uuid4().hex)
+    queue = uuid.uuid4().hex
+    return new_app(task_always_eager=False, task_default_queue=queue, antflow_send_to="broker")
 
 
 @pytest.fixture

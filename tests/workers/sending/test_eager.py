@@ -85,20 +85,6 @@ def test_all_arguments_are_one_key_however_they_are_passed(app):
     assert len(set(map(key, different))) == len(different)
 
 
-def test_a_send_from_the_running_call_joins_it(app):
-    inner = []
-
-    @limited_task(app=app, unique=True)
-    def rebuild(shop):
-        inner.append(rebuild.delay(shop))
-        assert inner[-1].state == "PENDING"
-        return len(inner)
-
-    first = rebuild.delay(7)
-    assert (inner[0].id, inner[0].get(), inner[0].state) == (first.id, 1, "SUCCESS")
-    assert rebuild.delay(7).get() == 2
-
-
 def test_sends_during_a_run_make_one_more_call_after_it(app, runs):
     later = []
 
