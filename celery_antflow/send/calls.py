@@ -13,7 +13,7 @@ from celery_antflow.apps import store_for
 from celery_antflow.errors import ConfigurationError
 from celery_antflow.limits.batching import Gathering
 from celery_antflow.limits.needs import MAX_MESSAGE_BYTES, SUPERSEDING, Plan
-from celery_antflow.send.brokers import broker_mark
+from celery_antflow.send.brokers import broker_mark, kind_of
 from celery_antflow.send.envelope import pack_message
 from celery_antflow.send.headers import (
     AFTER_HEADER,
@@ -72,12 +72,10 @@ def record_for_store(app: Any, task: Any, message: Any, queue: str) -> tuple[Cal
     request = Request(message, app=app, task=task)
     plan = plan_for(task, request.args, request.kwargs, request.request_dict, "default")
     route = records.route(records.ANY_GROUP, queue, broker_mark(app))
-    is_amqp = app.producer_pool.connections.connection.transport.driver_type == "amqp"
+    is_amqp = kind_of(app) == "amqp"
     packed = pack_message(message)
     record = record_call(request, packed, route, plan, is_amqp=is_amqp)
     note_eta(request, record)
-    if any(need.kind == "task" for need in plan.needs):
-        record["any_group"] = True
     return record, packed
 
 

@@ -33,9 +33,9 @@ def merge_record(request: Any, rule: MergeRule, key: Need, broker: str) -> Merge
     ignores_result = headers.get("ignore_result")
     if request.task.ignore_result if ignores_result is None else ignores_result:
         record["ignores_result"] = True
-    if headers.get("retries"):
-        record["retry"] = True
-    elif _is_awaited(request):
+    if headers.get("retries"):  # It joins no other call, and waits for no debounce.
+        return record
+    if _is_awaited(request):
         record["awaited"] = True
     elif isinstance(rule, Debounce):
         record["wait"] = rule.seconds * 1000

@@ -16,6 +16,7 @@ from typing import Any
 from celery import states
 
 from celery_antflow.errors import ConfigurationError
+from celery_antflow.send.brokers import broker_mark
 from celery_antflow.send.calls import record_for_store
 from celery_antflow.send.capture import build_message
 from celery_antflow.send.destinations import sole_queue
@@ -108,7 +109,7 @@ class StoreProducer:
         if not gathered:
             return
         entries = [entry for _, entry in gathered]
-        task_ids = self._sender.send(entries, self._outcome, self._patience(entries[0]))
+        task_ids = self._sender.send(entries, self._outcome, self._patience())
         for (send, entry), task_id in zip(gathered, task_ids, strict=True):
             send.is_settled = True
             if task_id is None:
@@ -162,11 +163,11 @@ class StoreProducer:
         if is_large or len(self._gathered) >= self._most_gathered:
             self.flush()
 
-    def _patience(self, entry: Entry) -> float | None:
+    def _patience(self) -> float | None:
         if not is_ordered(self._task):
             return None
         # Celery rejects a call whose retry cannot be sent, and the next call would pass it.
-        is_retry = entry.call.get("retry") and self._app.current_worker_task
+        is_retry = self._current.options.get("retries") and self._app.current_worker_task
         return math.inf if is_retry else ORDERED_PATIENCE
 
     def _entry(self, body: Any, options: dict[str, Any]) -> tuple[Entry, Any] | None:
@@ -177,13 +178,15 @@ class StoreProducer:
         if "task" not in headers:
             refuse_broker(task, "That needs task_protocol = 2.")
             return None
-        if not (self._sender.is_available or is_ordered(task)):
-            return None
         options = self._without_delaying(options)
         message = build_message(body, **options)
         destination = message.delivery_info["exchange"], message.delivery_info["routing_key"]
         if not (queue := sole_queue(self._app, *destination, options["declare"] or ())):
             refuse_broker(task, "Route it to exactly one queue that this app knows.")
+            return None
+        timeout = self._sender.store.settings.send_timeout
+        # A process's first send asks the store for the mark.
+        if not self._sender.attempt(lambda: broker_mark(self._app, timeout), self._patience()):
             return None
         try:
             return Entry(*record_for_store(self._app, task, message, queue)), message.payload

@@ -14,7 +14,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from celery_antflow.errors import StoreUnavailable
 from celery_antflow.store.protocol import CallRecord
@@ -30,6 +30,8 @@ COPY_WINDOW = 24 * 3600
 _MOST_CONNECTIONS = 8
 _SECONDS_BETWEEN_PROBES = 0.5
 _SECONDS_BETWEEN_RESENDS = 0.1
+
+_T = TypeVar("_T")
 
 #: Whether the call with this task id has succeeded. None if it has no result yet.
 Outcome = Callable[[str], bool | None]
@@ -98,21 +100,15 @@ class Sender:
         for connection in self._idle:
             connection.close()
 
-    def _ask(
-        self,
-        script: str,
-        arguments: Mapping[str, Any],
-        messages: Sequence[bytes],
-        patience: float | None = None,
-    ) -> Any:
-        """Return the script's answer, or None if there is no `patience` and the store is away."""
+    def attempt(self, ask: Callable[[], _T], patience: float | None = None) -> _T | None:
+        """Return what `ask` gets from the store. With no `patience`, None if it is away."""
         began, has_warned = time.monotonic(), False
         while True:
             with self._turns:
                 if patience is None and not self.is_available:
                     return None
                 try:
-                    return self._call(script, arguments, messages)
+                    return ask()
                 except StoreUnavailable as error:
                     if patience is None:
                         self._begin_outage(error)
@@ -124,6 +120,15 @@ class Sender:
                         has_warned = True
                         logger.warning("%s An ordered call waits for it.", error)
             time.sleep(_SECONDS_BETWEEN_RESENDS)
+
+    def _ask(
+        self,
+        script: str,
+        arguments: Mapping[str, Any],
+        messages: Sequence[bytes],
+        patience: float | None = None,
+    ) -> Any:
+        return self.attempt(lambda: self._call(script, arguments, messages), patience)
 
     def _call(self, script: str, arguments: Mapping[str, Any], messages: Sequence[bytes]) -> Any:
         try:
