@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from celery_antflow.errors import StoreUnavailable
 from celery_antflow.store import protocol
 from celery_antflow.store.leases import inbox
-from celery_antflow.store.leases.lease import Lease
+from celery_antflow.store.leases.worker_lease import WorkerLease
 from celery_antflow.store.outage import Outage
 from celery_antflow.store.protocol import Batch, Reply, Subscription
 
@@ -50,7 +50,7 @@ class _Request(NamedTuple):
 class ExchangeClient:
     """Calls `on_change` from another thread when an answer has come, or the store fails."""
 
-    def __init__(self, lease: Lease, on_change: Callable[[], None]) -> None:
+    def __init__(self, lease: WorkerLease, on_change: Callable[[], None]) -> None:
         self.lease = lease
         #: True from a batch's first failure until its answer.
         self.is_failing = False
@@ -66,7 +66,7 @@ class ExchangeClient:
         self._number = 0
         #: The lease and the subscription that the store knows of.
         self._subscribed: tuple[str, Subscription] | None = None
-        #: `Lease.store_born` at the last answer.
+        #: `lease.store_born` at the last answer.
         self._store_born: object = None
         self._answer: Answer | None = None
 

@@ -34,7 +34,7 @@ class Gate:
     ) -> None:
         self.driver = Driver(self.turn)
         self.slots = Slots(consumer, settings.max_concurrent_executions, self.driver.wake_for_task)
-        self.lease = WorkerLease(store, worker.node, self.slots.fence)
+        self.lease = WorkerLease(store, worker.node, self.slots.fence, self.slots.replace)
         self.exchanges = Exchanges(self.lease, self.slots, self.driver.wake)
         self.outbox = self.exchanges.outbox
         #: None while there is no broker. Then calls leave, but none is entered or claimed.

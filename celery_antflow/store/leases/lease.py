@@ -49,8 +49,6 @@ class Lease:
         self.id = uuid.uuid4().hex[:16]
         self.validity = Validity()
         self.is_closed = False
-        #: Changes when the store has lost all its data.
-        self.store_born: object = None
         self._ttl = _FOR_EVER if self.store.is_in_memory else settings.lease
         self._record = {"ttl": self._ttl * 1000, "node": node} | ({"child": child} if child else {})
         self._is_open = False
@@ -109,9 +107,9 @@ class Lease:
         arguments.update(self._beat_extras(), interval=self.interval * 1000)
         sent_at = time.monotonic()
         reply = store.call("beat", arguments)
-        self.store_born = reply.get("born", self.store_born)
         for damage in reply.get("damage", ()):
             logger.error("The store has a missing or damaged key: %s", reasons.printable(damage))
+        self._on_beat(reply)
         self.check()
         self.take_reply(arguments["lease"], reply)
         with self._lock:
@@ -152,6 +150,9 @@ class Lease:
 
     def _beat_extras(self) -> dict[str, Any]:
         return {}
+
+    def _on_beat(self, reply: Mapping[str, Any]) -> None:
+        pass
 
     def _on_doubt(self) -> None:
         pass

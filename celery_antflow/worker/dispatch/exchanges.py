@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from celery_antflow.compat.requests import divert_acks
 from celery_antflow.store.exchange import NO_SUBSCRIPTION, Answer, ExchangeClient, LeaseLoss
-from celery_antflow.store.leases.lease import Lease
+from celery_antflow.store.leases.worker_lease import WorkerLease
 from celery_antflow.store.protocol import MOST_IN_A_BATCH, Batch, Reply, Subscription
 from celery_antflow.worker.dispatch.custody import Custody
 from celery_antflow.worker.dispatch.outbox import Outbox
@@ -35,7 +35,7 @@ class _Sent:
 class Exchanges:
     """Every `session` argument is the present connection to the broker, or None if it is down."""
 
-    def __init__(self, lease: Lease, slots: Slots, on_change: Callable[[], None]) -> None:
+    def __init__(self, lease: WorkerLease, slots: Slots, on_change: Callable[[], None]) -> None:
         self.client = ExchangeClient(lease, on_change)
         self.outbox = Outbox()
         self.pacing = Pacing()
@@ -138,11 +138,11 @@ class Exchanges:
             custody.on_data_loss(custody.tokens)
         elif answer.lease_loss is LeaseLoss.REAPED:
             custody.on_lease_reaped(self._slots.claims_that_run_on)
-        elif "disowned" in reply:
+        custody.on_reclaims_answered(sent.reclaims, reply.get("reclaimed", ()))
+        self.outbox.leaves.extend(custody.on_leaves_answered(sent.batch.get("leave", ())))
+        if "disowned" in reply and not answer.lease_loss:
             custody.on_data_loss(reply["disowned"])
             self._slots.fence()
-        self.outbox.leaves.extend(custody.on_leaves_answered(sent.batch.get("leave", ())))
-        custody.on_reclaims_answered(sent.reclaims, reply.get("reclaimed", ()))
 
     def _let_go(self, sent: _Sent, are_new: list[bool], session: Session | None) -> None:
         """The store has these calls now, so neither Celery nor the broker need keep them."""

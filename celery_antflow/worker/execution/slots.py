@@ -121,7 +121,7 @@ class Slots:
             )
 
     def replace(self, call_ids: list[str]) -> None:
-        """Terminate these calls. Where the pool cannot, they learn of it by `permit.lost`."""
+        """Terminate these calls, from any thread. Where the pool cannot, they get `permit.lost`."""
         for claim, execution in self._by_claim().items():
             if claim.grant["id"] in call_ids:
                 claim.permit.taken_back = True

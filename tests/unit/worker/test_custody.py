@@ -34,8 +34,6 @@ def test_a_leave_that_a_wiped_store_could_not_use_is_sent_again_after_the_reclai
     custody.on_data_loss(custody.tokens)
     assert custody.on_leaves_answered(leaves) == leaves
     assert custody.next_to_reclaim() == [claim]
-    # In one batch the store takes the leaves first.
-    assert custody.on_leaves_answered(leaves) == leaves
     custody.on_reclaims_answered([claim], {"a": "1"})
     assert not custody.must_reclaim
     assert custody.on_leaves_answered(leaves) == []
