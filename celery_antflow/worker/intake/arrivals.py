@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from celery_antflow.limits.needs import Plan
 from celery_antflow.send.calls import record_call
 from celery_antflow.send.envelope import pack_request
 from celery_antflow.store import protocol
@@ -90,7 +91,7 @@ class Intake:
         return count - len(self._received)
 
     def prepare(self, request: Any, received_at: float) -> Arrival | None:
-        """Work out a call's limits. Returns None if it has ended here, as when it has a bad key."""
+        """Work out a call's limits. Returns None if it has ended here, as when it is too long."""
         try:
             if request.revoked():
                 self._announcer.ending(request)
@@ -109,9 +110,15 @@ class Intake:
 
     def _make_arrival(self, request: Any, received_at: float) -> Arrival:
         routes, headers = self._routes, request.request_dict
-        plan = plan_for(request.task, request.args, request.kwargs, headers, routes.group)
+        try:
+            plan = plan_for(request.task, request.args, request.kwargs, headers, routes.group)
+        except Exception:
+            # Whoever claims the call meets the error again, and the store then keeps it as failed.
+            plan = None
         message, route = pack_request(request), routes.of(request.message)
-        record = record_call(request, message, route, plan, is_amqp=routes.is_amqp)
+        record = record_call(request, message, route, plan or Plan(), is_amqp=routes.is_amqp)
+        if plan is None:
+            record["unplanned"] = record["acks_late"] = True
         record["copy_window"] = round(self._redelivery_window * 1000)
         if need := self._rates.need_of(request):
             record.setdefault("per_worker", []).append(need)
