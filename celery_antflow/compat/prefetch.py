@@ -182,7 +182,9 @@ class AmqpPrefetch(Prefetch):
         self._basic_qos(size, self._sent_limit, is_global)
         self._apply()
 
-    def _start_consuming(self, *, callback: Callable[[Any], Any], **arguments: Any) -> Any:
+    def _start_consuming(self, **arguments: Any) -> Any:
+        callback = arguments["callback"]
+
         def receive(message: Any) -> Any:
             subscription.on_delivery(message)
             return callback(message)

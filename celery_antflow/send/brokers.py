@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import logging
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 from urllib.parse import parse_qsl
 
@@ -110,41 +110,45 @@ def _find_mark(app: Any, timeout: float | None, *, is_worker: bool) -> str:
         if store.is_in_memory:
             return plain_mark(broker)
         with store.connection(timeout or _TIMEOUT, is_timeout_fixed=bool(timeout)) as connection:
-            addresses, address = Addresses(store, connection), _address(broker)
-            return addresses.mark_of(address, _chooser(broker, address), always_choose=is_worker)
+            return _look_up(broker, Addresses(store, connection), is_worker=is_worker)
 
 
-def _chooser(broker: Any, address: str) -> Callable[[Mapping[str, str]], tuple[str, bool]]:
-    plain = plain_mark(broker)
-    own = tag(address)[:8]
-
-    def choose(listed: Mapping[str, str]) -> tuple[str, bool]:
-        """Return the mark, and whether the broker has our sign, so that it may be listed."""
-        others = {it: mark for it, mark in listed.items() if it.startswith(plain)}
+def _look_up(broker: Any, addresses: Addresses, *, is_worker: bool) -> str:
+    address, plain = _address(broker), plain_mark(broker)
+    while True:
+        listed = addresses.read()
+        if address in listed and not is_worker:
+            return listed[address]
+        alike = {it: mark for it, mark in listed.items() if it.startswith(plain)}
         try:
-            with signs_on(broker) as signs:
-                mark = others.get(address)
-                mark = mark or next((others[it] for it in others if signs.has(it)), None)
-                # The sign of its own mark keeps a broker apart even if the store loses the list.
-                mark = mark or (own if plain in others.values() or signs.has(own) else plain)
-                signs.leave(address)
-                if mark == own:
-                    signs.leave(own)
+            mark = _choose_and_sign(broker, address, alike)
         except (BrokerAway, SignsRefused) as error:
-            if others and address not in others:
+            if alike and address not in alike:
                 _cannot_tell(broker, error)
-            return others.get(address, plain), False
-        if mark == own and others and address not in others:
-            logger.warning(
-                "Another broker than %s has used this namespace of the store. Each runs only its "
-                "own calls, and they share every limit; to share nothing, give each its own "
-                "antflow_namespace. If this broker replaces the other, set antflow_old_broker_url "
-                "on the workers, or the calls that wait in the store will not run.",
-                broker.as_uri(),
-            )
-        return mark, True
+            return alike.get(address, plain)
+        if address in listed or addresses.add(address, mark, listed):
+            return mark
 
-    return choose
+
+def _choose_and_sign(broker: Any, address: str, alike: Mapping[str, str]) -> str:
+    """`alike` has the mark of each listed address whose plain mark is the same as ours."""
+    plain, own = plain_mark(broker), tag(address)[:8]
+    with signs_on(broker) as signs:
+        mark = alike.get(address) or next((alike[it] for it in alike if signs.has(it)), None)
+        # The sign of its own mark keeps a broker apart even if the store loses the list.
+        mark = mark or (own if plain in alike.values() or signs.has(own) else plain)
+        signs.leave(address)
+        if mark == own:
+            signs.leave(own)
+    if alike and mark not in alike.values():
+        logger.warning(
+            "Another broker than %s has used this namespace of the store. Each runs only its own "
+            "calls, and they share every limit; to share nothing, give each its own "
+            "antflow_namespace. If this broker replaces the other, set antflow_old_broker_url on "
+            "the workers, or the calls that wait in the store will not run.",
+            broker.as_uri(),
+        )
+    return mark
 
 
 def _cannot_tell(broker: Any, error: Exception) -> None:

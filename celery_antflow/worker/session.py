@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from celery_antflow.errors import StoreUpgrading
 from celery_antflow.store.exchange import ExchangeClient
 from celery_antflow.store.leases.identity import WorkerIdentity
 from celery_antflow.worker.announcer import Announcer
@@ -52,6 +53,8 @@ class Session:
         if not self.intake.is_open:
             self._open_intake()
         now, is_stuck = time.monotonic(), is_stuck or self._introduction.has_failed
+        if isinstance(self._client.last_error, StoreUpgrading):
+            self.intake.give_back(lambda request: self._offer(request, now))
         withheld = self.window.withheld(
             now,
             pool_size=self._slots.size,

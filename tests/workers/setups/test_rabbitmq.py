@@ -27,12 +27,16 @@ def rabbitmq():
 
 @pytest.fixture
 def open_site(make_site, rabbitmq):
-    """Each site has a default queue of its own, since the node outlives it."""
+    """Each site has a default queue of its own, since the node outlives it.
+
+    Every call goes through RabbitMQ, even one with a mutex.
+    """
     return lambda name="faults", **settings: make_site(
         name,
         broker_url=rabbitmq.url,
         broker_transport_options={"confirm_publish": True},
         task_default_queue=uuid.uuid4().hex,
+        antflow_send_to="broker",
         **settings,
     )
 

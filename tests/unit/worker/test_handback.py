@@ -1,0 +1,12 @@
+"""A worker that waits for older ones offers them each limited message, but not without end."""
+
+from celery_antflow.worker.intake.handback import Handback
+
+
+def test_a_message_that_comes_back_is_kept_until_the_next_round():
+    handback = Handback()
+    assert handback.begin_offer("a", 100)
+    assert handback.is_pausing(100.1) and not handback.is_pausing(101)
+    assert not handback.begin_offer("a", 101) and not handback.is_pausing(101)
+    assert handback.begin_offer("b", 102)
+    assert handback.begin_offer("a", 131) and handback.begin_offer("b", 131)
