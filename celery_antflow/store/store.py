@@ -20,15 +20,17 @@ from typing import Any
 
 from redis import ResponseError
 
-from celery_antflow.errors import StoreUnavailable
+from celery_antflow.errors import StoreUnavailable, StoreUpgrading
 from celery_antflow.settings import Settings
-from celery_antflow.store import clock, protocol
+from celery_antflow.store import clock, migrations, protocol
 from celery_antflow.store.redis import lua
 from celery_antflow.store.redis.connection import Connector
 from celery_antflow.store.redis.failures import STORE_ERRORS, explain
 from celery_antflow.store.redis.scripts import Scripts
 
 FORMAT = 2
+# A program may take permits in blocks alone, and have no worker to migrate its store.
+_SCRIPTS_THAT_MIGRATE = ("hold", "holds", "take_rates", "adjust_rate")
 
 
 class ScriptRunner(abc.ABC):
@@ -70,8 +72,13 @@ class Store(ScriptRunner):
 
     def run(self, script: str, arguments: Mapping[str, Any], *payloads: bytes) -> Any:
         values = self._values(arguments, payloads)
-        with self.explaining():
-            return self._scripts.run(self.client.execute_command, script, values)
+        try:
+            with self.explaining():
+                return self._scripts.run(self.client.execute_command, script, values)
+        except StoreUpgrading:
+            if script not in _SCRIPTS_THAT_MIGRATE or not migrations.migrate(self.call):
+                raise
+        return self.run(script, arguments, *payloads)
 
     def try_quickly(self, script: str, arguments: Mapping[str, Any], *payloads: bytes) -> Any:
         """Like `Connection.try_quickly`. It also returns None while another thread is using it."""
@@ -113,12 +120,7 @@ class Store(ScriptRunner):
 
     def _explain(self, error: BaseException) -> StoreUnavailable:
         if found := re.search(r"ANTFLOW_FORMAT (\S+)", str(error)):
-            return StoreUnavailable(
-                f"The store at {self.settings.safe_url} keeps namespace "
-                f"{self.settings.namespace!r} in format {found[1]}, and this release reads "
-                f"format {FORMAT}. Upgrade celery-antflow, or use another antflow_namespace.",
-                transient=False,
-            )
+            return migrations.format_error(found[1], FORMAT, self.settings)
         explained = explain(error, self.settings)
         return StoreUnavailable(lua.locate(str(explained)), explained.transient)
 

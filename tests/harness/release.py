@@ -1,4 +1,4 @@
-"""The released package, taken from git history, for tests of upgrades."""
+"""The released packages, taken from git history, for tests of upgrades."""
 
 import subprocess
 import sys
@@ -8,7 +8,8 @@ from pathlib import Path
 
 from tests.harness.pages import REPOSITORY
 
-RELEASED_COMMIT = "6a4ef647199739f49cf53371d937267ec091b3ec"
+#: The commits that were released, oldest first.
+RELEASES = ("6a4ef64", "21fe3cd")
 #: Set in a process that is to run the release. It names the folder that holds the release.
 RELEASE_VARIABLE = "ANTFLOW_TEST_RELEASE"
 
@@ -23,11 +24,11 @@ sys.meta_path[:] = [
 """
 
 
-def install_release(folder, repository=REPOSITORY):
+def install_release(folder, commit=RELEASES[-1], repository=REPOSITORY):
     """Unpack the released package and its docs into `folder`, which then goes on PYTHONPATH."""
     with tempfile.TemporaryFile() as archive:
         git = subprocess.run(
-            ["git", "archive", RELEASED_COMMIT, "celery_antflow", "docs", "README.md"],
+            ["git", "archive", commit, "celery_antflow", "docs", "README.md"],
             cwd=repository,
             stdout=archive,
             stderr=subprocess.PIPE,
@@ -36,7 +37,7 @@ def install_release(folder, repository=REPOSITORY):
         )
         if git.returncode:
             raise RuntimeError(
-                f"The upgrade tests need commit {RELEASED_COMMIT[:7]}, and git cannot find it in "
+                f"The upgrade tests need commit {commit}, and git cannot find it in "
                 f"{repository}. In a shallow clone, run `git fetch --unshallow`. "
                 f"Git said: {git.stderr.strip()}"
             )

@@ -1,5 +1,6 @@
 """The same Lua runs as Redis Functions where it can, and as scripts elsewhere."""
 
+import re
 from pathlib import Path
 
 import pytest

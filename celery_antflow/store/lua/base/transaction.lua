@@ -44,8 +44,9 @@ function Transaction.begin(keys, arguments, reads_any_format)
     records = {}, indexes = {}, rules = {}, unsettled = {}, labels = {},
   }, instance)
   read_meta(tx)
-  if tx.meta.format ~= FORMAT and not reads_any_format then
-    error('ANTFLOW_FORMAT ' .. tostring(tx.meta.format) .. ' ', 0)
+  local format = tx.meta.migration and 'migrating' or tx.meta.format
+  if format ~= FORMAT and not reads_any_format then
+    error('ANTFLOW_FORMAT ' .. tostring(format) .. ' ', 0)
   end
   return tx
 end

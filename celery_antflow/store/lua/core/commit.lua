@@ -60,7 +60,7 @@ function Commit.save(tx)
     strings[count + 1], strings[count + 2] = tx.meta_key, text
   end
   Records.save_all(tx, strings)
-  if (has_upkeep or was_empty) and is_empty(tx) then
+  if (has_upkeep or was_empty) and not meta.migration and is_empty(tx) then
     -- An empty namespace keeps its sequence for a while, in case the store's clock is set back.
     meta.is_empty = true
     redis.call('SET', tx.meta_key, cjson.encode(meta), 'EX', 3600)
