@@ -68,7 +68,7 @@ class Need:
     min_rate: float | None = None
     #: It was named for one call, not declared in code, so there may be any number of such names.
     is_per_call: bool = field(default=False, compare=False)
-    #: It stands for the key of `unique` or `debounce`, and is taken before any other limit.
+    #: It stands for the key of `unique` or `debounce`, and is taken before any capacity.
     is_merge_key: bool = False
     #: The calls of a batch add up their costs. Otherwise the batch pays the cost once.
     is_summed: bool = False
@@ -156,7 +156,7 @@ class Plan:
     needs: tuple[Need, ...] = ()
     on_conflict: OnConflict = "wait"
     wait_timeout: float | None = None
-    #: The task's `unique` or `debounce`. Where it is set, the first need stands for its key.
+    #: The task's `unique` or `debounce`. Where it is set, one need stands for its key.
     merge: MergeRule | None = None
     #: Its key and weight, if the task has `fair`.
     share: Share | None = None
@@ -168,6 +168,10 @@ class Plan:
     is_retry: bool = False
     #: For "latest" and "replace": when the call was first sent, and by which process.
     stamp: tuple[str, str] | None = None
+
+    @property
+    def merge_key(self) -> Need:
+        return next(need for need in self.needs if need.is_merge_key)
 
 
 def summed(plans: Sequence[Plan]) -> list[Need]:

@@ -59,7 +59,9 @@ def record_call(
         _note_order(request, record)
     # A pipeline waits for each of its steps, and holds their places before any key.
     if plan.merge and STAGE_HEADER not in request.request_dict:
-        record["merge"] = merge_record(request, plan.merge, plan.needs[0], records.broker_of(route))
+        record["merge"] = merge_record(
+            request, plan.merge, plan.merge_key, records.broker_of(route)
+        )
     if request.request_dict.get(COPY_HEADER):
         record["copied"] = True
     note_expiry(request, record)
@@ -135,8 +137,7 @@ def _note_order(request: Any, record: CallRecord) -> None:
     headers = request.request_dict
     if after := headers.get(AFTER_HEADER):
         record["after"] = str(after)
-    # A call with an ETA is meant to run later than calls that were sent after it.
-    elif record["conflict"] in SUPERSEDING and not request.eta and (stamp := sent_by(headers)):
+    elif record["conflict"] in SUPERSEDING and (stamp := sent_by(headers)):
         record.setdefault("sent", stamp[0])  # A retry's plan has the stamp of its first attempt.
         record.setdefault("sender", stamp[1])
 

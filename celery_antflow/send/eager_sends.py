@@ -74,7 +74,7 @@ class EagerCalls:
     def send(self, task: Any, plan: Plan, run: Run) -> Any:
         """Return the result of the call that this send makes or joins."""
         key = _key(task, plan, run.keywords)
-        line = next(n.id for n in plan.needs if n.kind == "mutex") if plan.ordered else key
+        line = plan.needs[0].id if plan.ordered else key
         # A snooze or a throttle may have moved the clock past a call that still waits.
         self._run_due(line)
         with self._lock:
@@ -104,7 +104,7 @@ class EagerCalls:
         rule, now = plan.merge, new.sent_at
         job = next((job for job in self._jobs() if self._may_join(job, new, plan)), None)
         until, remembered = self._remembered.get(new.key, (-math.inf, None))
-        if remembered and now < until and not job:
+        if remembered and now < until and all(job.key != new.key for job in self._jobs()):
             return remembered
         if not job:
             job = new
@@ -197,7 +197,7 @@ def _key(task: Any, plan: Plan, options: dict[str, Any]) -> Hashable:
     if plan.merge:
         limits = (options.get("headers") or {}).get(LIMITS_HEADER)
         time_limits = options.get("time_limit"), options.get("soft_time_limit")
-        return plan.needs[0].id, *own_terms(task, plan.merge, limits, time_limits)
+        return plan.merge_key.id, *own_terms(task, plan.merge, limits, time_limits)
     if plan.gathering:
         record = records.plan_record(plan)
         record["name"], record["priority"] = task.name, options.get("priority") or 0

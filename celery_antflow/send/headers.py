@@ -5,9 +5,7 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Mapping
-from typing import Any, cast
-
-from celery.utils.time import maybe_iso8601, maybe_make_aware
+from typing import Any
 
 from celery_antflow.tasks.first_attempt import stamp_in
 
@@ -44,15 +42,6 @@ def delivery_id() -> str:
 def sent_by(headers: Mapping[str, Any]) -> tuple[str, str] | None:
     """Return when the message was sent and by which process, if it says so."""
     return stamp_in(headers.get(DELIVERY_HEADER))
-
-
-def first_delivery_id(request: Any) -> str | None:
-    """Return the `FIRST_HEADER` for a retry of the running `request`."""
-    if request.antflow_first or not (stamp := stamp_in(request.antflow_id)):
-        return cast("str | None", request.antflow_first)
-    # A call with an ETA is newer than the calls that were sent before it fell due.
-    due = int(maybe_make_aware(maybe_iso8601(request.eta)).timestamp() * 1e6) if request.eta else 0
-    return f"{max(int(stamp[0]), due):016d}-{stamp[1]}-0"
 
 
 def predecessor(running: Any, options: Mapping[str, Any]) -> str | None:

@@ -1,10 +1,11 @@
-"""Looks at a rate's bucket, or corrects it, without waiting for it."""
+"""Looks at what a rate has admitted, or corrects it, without waiting for it."""
 
 from __future__ import annotations
 
 import uuid
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
+from celery_antflow.limits import charges
 from celery_antflow.limits.needs import Need
 from celery_antflow.store.records import need_record
 from celery_antflow.store.store import Store
@@ -14,9 +15,15 @@ def has_capacity(store: Store, needs: Iterable[Need]) -> bool:
     return bool(store.run("take_rates", {"needs": list(map(need_record, needs)), "look": True}))
 
 
-def spend_at_once(store: Store, needs: Iterable[Need]) -> bool:
+def spend_at_once(store: Store, needs: Sequence[Need]) -> bool:
     """Charge all the rates if they have room now. On False the caller must join their lines."""
-    return bool(store.try_quickly("take_rates", {"needs": list(map(need_record, needs))}))
+    # A refund needs the token only to find its charge in a strict window.
+    is_strict = any(need.burst is None for need in needs)
+    arguments = {"needs": list(map(need_record, needs)), "token": is_strict}
+    token = store.try_quickly("take_rates", arguments)
+    if token and is_strict:
+        charges.in_store.note(needs, int(token))
+    return bool(token)
 
 
 def adjust(store: Store, need: Need, amount: float, charged: int | None = None) -> None:

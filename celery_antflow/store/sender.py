@@ -8,6 +8,7 @@ does wait.
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
 import math
 import os
@@ -17,7 +18,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from celery_antflow.errors import StoreUnavailable
-from celery_antflow.store.protocol import CallRecord
+from celery_antflow.store.protocol import MOST_IN_A_BATCH, CallRecord
 from celery_antflow.store.store import Connection, Store
 
 logger = logging.getLogger("celery_antflow")
@@ -51,7 +52,7 @@ class Sender:
         self._turns = threading.BoundedSemaphore(_MOST_CONNECTIONS)
         self._idle: list[Connection] = []
         #: What the next send tells the store about earlier ones: that no copy of them was sent.
-        self._confirmations: list[dict[str, str]] = []
+        self._confirmations: list[dict[str, list[str]]] = []
         #: Held from a failure until a probe is answered.
         self._outage = threading.Lock()
         self._closed = threading.Event()
@@ -71,29 +72,27 @@ class Sender:
         A call has its result a moment before it leaves the store. So that a send does not join a
         unique call in that moment, its `outcome` is asked for.
         """
-        return [self._send_one(entry, outcome, patience) for entry in entries]
-
-    def _send_one(self, entry: Entry, outcome: Outcome, patience: float | None) -> str | None:
-        call, message = entry
-        arguments: dict[str, Any] = {"call": {**call, "copy_window": COPY_WINDOW * 1000}}
-        with contextlib.suppress(IndexError):
-            arguments.update(self._confirmations.pop())
-        while (joined := self._ask("send", arguments, [message], patience)) is not None:
-            if not joined:
-                self._confirmations.append({"confirm": call["id"]})
-                return call["task_id"]
-            if "call_id" not in joined:
-                self._confirmations.append({"confirm_debounced": call["id"]})
-                return joined["task_id"]
-            if (has_succeeded := outcome(joined["task_id"])) is None:
-                return joined["task_id"]
-            arguments.update(ended=joined["call_id"], ended_failed=not has_succeeded)
-        return None
+        calls: list[Any] = [{**entry.call, "copy_window": COPY_WINDOW * 1000} for entry in entries]
+        reply = self._send({"calls": calls}, entries, patience)
+        if reply is None:
+            return [None] * len(entries)
+        task_ids: list[str | None] = []
+        outcome = functools.cache(outcome)
+        for call, entry in zip(calls, entries, strict=True):
+            joined = reply["joined"].get(call["id"], {})
+            while joined and "call_id" in joined:
+                if (has_succeeded := outcome(joined["task_id"])) is None:
+                    break
+                ended = {"ended": joined["call_id"], "ended_failed": not has_succeeded}
+                joined = self._send({"call": call, **ended}, [entry], patience)
+            task_ids.append(None if joined is None else joined.get("task_id", call["task_id"]))
+        return task_ids
 
     def revoke(self, tags: Sequence[str]) -> None:
         """Drop the calls that have these tags, unless the store is away."""
-        for tag in tags:
-            self._ask("drop", {"tag": tag}, ())
+        for start in range(0, len(tags), MOST_IN_A_BATCH):
+            arguments = {"tags": tags[start : start + MOST_IN_A_BATCH]}
+            self.attempt(functools.partial(self._call, "drop", arguments, ()))
 
     def close(self) -> None:
         self._closed.set()
@@ -121,14 +120,33 @@ class Sender:
                         logger.warning("%s An ordered call waits for it.", error)
             time.sleep(_SECONDS_BETWEEN_RESENDS)
 
-    def _ask(
-        self,
-        script: str,
-        arguments: Mapping[str, Any],
-        messages: Sequence[bytes],
-        patience: float | None = None,
+    def _send(
+        self, arguments: dict[str, Any], entries: Sequence[Entry], patience: float | None
     ) -> Any:
-        return self.attempt(lambda: self._call(script, arguments, messages), patience)
+        with contextlib.suppress(IndexError):
+            arguments = {**arguments, **self._confirmations.pop()}
+        tries = 0
+
+        def ask() -> Any:
+            nonlocal tries
+            tries += 1
+            return self._call("send", arguments, [entry.message for entry in entries])
+
+        reply = self.attempt(ask, patience)
+        # A try that timed out may still be on its way, and the store must go on recognising it.
+        if reply is not None and tries == 1:
+            joined = reply.get("joined", {entries[0].call["id"]: reply} if reply else {})
+            calls = [entry.call for entry in entries]
+            debounced = {
+                call["id"] for call in calls if "merge" in call and "wait" in call["merge"]
+            }
+            self._confirmations.append(
+                {
+                    "confirm": [call["id"] for call in calls if call["id"] not in joined],
+                    "confirm_debounced": list(debounced.intersection(joined)),
+                }
+            )
+        return reply
 
     def _call(self, script: str, arguments: Mapping[str, Any], messages: Sequence[bytes]) -> Any:
         try:

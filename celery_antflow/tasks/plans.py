@@ -55,8 +55,11 @@ def plan_for(
     plan = _NO_LIMITS if declaration is None else declaration.plan(task.name, group, args, kwargs)
     if own := needs_in_header(headers.get(LIMITS_HEADER)):
         plan = replace(plan, needs=in_order((*plan.needs, *own)))
-    if plan.ordered and (mutexes := sum(need.kind == "mutex" for need in plan.needs)) != 1:
-        raise not_one_mutex(f"This call of {task.name}", mutexes)
+    if plan.ordered:
+        if (mutexes := sum(need.kind == "mutex" for need in plan.needs)) != 1:
+            raise not_one_mutex(f"This call of {task.name}", mutexes)
+        # Later calls would pass one that waited for its unique key before it had joined this line.
+        plan = replace(plan, needs=tuple(sorted(plan.needs, key=lambda need: need.kind != "mutex")))
     if headers.get("retries"):
         plan = replace(plan, is_retry=True)
         if plan.on_conflict == "skip":

@@ -27,7 +27,6 @@ from celery_antflow.send.headers import (
     DELIVERY_HEADER,
     PARENT_HEADER,
     delivery_id,
-    first_delivery_id,
     predecessor,
 )
 from celery_antflow.tasks.coroutines import adopt_async_task
@@ -210,7 +209,7 @@ def _wrap_execution_options(original: Any) -> Any:
         options = original(self)
         if self.antflow_limits is not None:
             options[LIMITS_HEADER] = self.antflow_limits
-        if first := first_delivery_id(self):
+        if first := self.antflow_first or self.antflow_id:
             options[FIRST_HEADER] = first
         return options
 

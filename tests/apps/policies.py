@@ -1,7 +1,5 @@
 """Tasks with each policy, which eager mode and workers must treat alike."""
 
-import time
-
 from celery_antflow import (
     Batch,
     Debounce,
@@ -11,7 +9,7 @@ from celery_antflow import (
     current_permit,
     limited_task,
 )
-from tests.harness import latch, make_app, mark, span
+from tests.harness import latch, make_app, mark, span, wait_until
 
 app = make_app()
 HOUR = 3600
@@ -29,8 +27,8 @@ def define(name, **options):
                 mark("sent", value=each, id=self.delay(key, each).id)
             if then in ("wait", "wait and retry"):
                 latch().wait()
-            while then == "wait to be replaced" and not current_permit().lost:
-                time.sleep(0.01)
+            if then == "wait to be replaced":
+                wait_until(lambda: current_permit().lost)
         if then in ("retry", "wait and retry"):
             raise self.retry(countdown=0.2, priority=9)
         if then == "fail":

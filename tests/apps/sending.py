@@ -95,3 +95,21 @@ def ending(self, key, how):
     if how == "snooze" and is_first_run:
         raise Snooze(0.3)
     return how
+
+
+@limited_task(app=app, mutex="o-{key}", ordered=True, unique="{key}/{value}")
+def ordered(key, value=None, wait=None):
+    return work(key, value, wait)
+
+
+@limited_task(app=app, mutex="o-{key}", ordered=True, bind=True, acks_late=True, concurrency=2)
+def stubborn(self, key, value, attempts=1, wait=None):
+    work(key, value, wait)
+    if self.request.retries + 1 < attempts:
+        raise self.retry(countdown=3600 if attempts > 3 else 0.01)
+    return value
+
+
+@limited_task(app=app, concurrency=5)
+def counted(value):
+    return value

@@ -12,6 +12,8 @@ from aiolimiter import AsyncLimiter
 
 from celery_antflow import ConfigurationError, RateLimit, WaitTimeout, rate_limit
 from celery_antflow.limits import process_rates
+from celery_antflow.limits.call_limits import CallLimits
+from celery_antflow.limits.meters import Window
 from celery_antflow.store import clock
 from tests.harness import stays
 
@@ -187,3 +189,51 @@ def test_the_shared_bucket_admits_what_one_aiolimiter_would(new_app, monkeypatch
     expected, got = asyncio.run(main())
     assert got == expected
     assert set(got) == {True, False}
+
+
+@pytest.fixture
+def now(new_app, monkeypatch):
+    """A stopped clock, for the store's rates and for the process's."""
+    new_app(antflow_lease=10**6)
+    now = SimpleNamespace(seconds=0.0)
+    monkeypatch.setattr(clock, "now_ms", lambda _: f"{(2e9 + now.seconds) * 1000:.3f}")
+    monkeypatch.setattr(process_rates, "time", SimpleNamespace(monotonic=lambda: now.seconds))
+    return now
+
+
+@pytest.mark.parametrize("scope", ["global", "process"])
+def test_a_rate_with_no_burst_is_never_passed_in_any_period(now, scope):
+    api, starts = RateLimit(uuid.uuid4().hex, 10, per=4, scope=scope), []
+    for step in range(200):
+        now.seconds = step / 10
+        while admits(api):
+            starts.append(now.seconds)
+    assert starts[:11].count(0) == 10 and len(starts) >= 0.95 * 50
+    assert all(later - start > 3.999 for start, later in zip(starts, starts[10:], strict=False))
+
+
+@pytest.mark.parametrize("scope", ["global", "process"])
+def test_a_refund_comes_off_its_own_charge(now, scope, elsewhere):
+    tokens = RateLimit(uuid.uuid4().hex, 100, per=60, scope=scope)
+    enter(tokens.cost(50))
+    now.seconds = 30
+    elsewhere(enter, tokens.cost(50)).result(30)
+    tokens.adjust(-20)
+    assert [admits(tokens.cost(21)), elsewhere(admits, tokens.cost(20)).result(30)] == [False, True]
+    now.seconds = 61
+    tokens.adjust(-20)
+    assert [admits(tokens.cost(31)), admits(tokens.cost(30))] == [False, True]
+
+
+def test_a_process_window_has_a_bounded_size_and_reaches_its_rate():
+    need, window, admitted = RateLimit("api", 1000, per=1).fixed_need(), Window(), 0
+    for step in range(15_000):
+        if not window.delay(need, 1, step / 1500):
+            window.charge(need, 1, step / 1500)
+            admitted += 1
+        assert len(window._slices) <= 66
+    assert 9_500 <= admitted <= 10_000
+
+
+def test_call_rate_is_a_leaky_bucket():
+    assert CallLimits.declare("t", call_rate=100).rate.burst == 100

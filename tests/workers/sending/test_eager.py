@@ -1,12 +1,17 @@
 """`unique`, `debounce` and throttles in eager mode, with and without the `antflow` fixture."""
 
-from datetime import timedelta
+import asyncio
+import hashlib
+from dataclasses import dataclass
+from datetime import date, timedelta
 from decimal import Decimal
+from uuid import UUID
 
 import pytest
 from celery import group
 
 from celery_antflow import (
+    Batch,
     ConfigurationError,
     Debounce,
     RateLimit,
@@ -22,6 +27,16 @@ from celery_antflow.tasks.plans import plan_for
 from tests.harness import wait_until
 
 HOUR = 3600
+
+
+@dataclass
+class Named:
+    """Like a model, whose text does not show its id."""
+
+    id: int
+
+    def __str__(self):
+        return "Ana"
 
 
 @pytest.fixture
@@ -51,6 +66,16 @@ def render(app, runs):
         (lambda: {"unique": ""}, "key of Unique must be text"),
         (lambda: {"unique": "{other}"}, "unique key of sync .* no such argument"),
         (lambda: {"unique": Unique(until="done")}, "must be 'finished' or 'started'"),
+        (lambda: {"unique": Unique(period=0)}, "period of Unique must be a number above 0"),
+        (lambda: {"unique": Unique(until="started", period=1)}, "both until='started' and period="),
+        (lambda: {"batch": 64}, r"must be a Batch, such as Batch\(64"),
+        (lambda: {"batch": Batch(0, 1)}, "size of Batch must be a whole number"),
+        (lambda: {"batch": Batch(2, -1)}, "max_wait of Batch must be a number, 0 or more"),
+        (lambda: {"batch": Batch(2, 1, key="{other}")}, "key of Batch on sync .* no such argument"),
+        (lambda: {"ordered": True}, "exactly one mutex"),
+        (lambda: {"ordered": "{repo}"}, "The key goes in mutex="),
+        (lambda: {"keep_failed": "a week"}, "keep_failed of sync must be a number"),
+        (lambda: {"on_lease_lost": "kill"}, "must be 'stop' or 'continue'"),
         (lambda: {"debounce": 5}, r"must be a Debounce, such as Debounce\(5"),
         (lambda: {"debounce": Debounce(0)}, "seconds of Debounce must be a number above 0"),
         (lambda: {"debounce": Debounce(5, max_wait=1)}, "less than its seconds"),
@@ -74,7 +99,7 @@ def test_a_near_miss_gets_a_warning(app, option, meant):
 
 def test_all_arguments_are_one_key_however_they_are_passed(app):
     @limited_task(app=app, unique=True)
-    def report(shop, since=None, marker=object(), **filters): ...  # noqa: B008
+    def report(shop, since=None, marker=object(), sizes=(1, 2), **filters): ...  # noqa: B008
 
     def key(*args, **kwargs):
         return plan_for(report, args, kwargs, {}, "default").needs[0].id
@@ -82,7 +107,14 @@ def test_all_arguments_are_one_key_however_they_are_passed(app):
     assert key(1) == key(shop=1) == key(1, None)
     assert key(1, a=(1, 2), b={"x": 1, "y": 2}) == key(1, b={"y": 2, "x": 1}, a=[1, 2])
     different = [None, "None", True, "True", 1, "1", Decimal("1.5"), [1], [[1]], "x" * 5000]
+    different += [b"1", "1.5", {1: 1}, {"1": 1}, {1}, date(2030, 1, 2), "2030-01-02"]
+    different += [Named(1), Named(2), UUID(int=1), str(UUID(int=1))]
     assert len(set(map(key, different))) == len(different)
+    assert key(Named(1)) == key(Named(1)) and key(1, sizes=[1, 2]) == key(1)
+    # Calls that wait in the store have this key.
+    plain = ascii({"filters": {"a": [1.5, None, True], "b": "é"}, "shop": 7})
+    digest = hashlib.blake2b(plain.encode(), digest_size=16).hexdigest()
+    assert key(7, filters={"b": "é", "a": [1.5, None, True]}).endswith(f"[{digest}]")
 
 
 def test_sends_during_a_run_make_one_more_call_after_it(app, runs):
@@ -161,6 +193,24 @@ def test_calls_that_something_waits_for_are_never_merged(app, antflow, render, r
     assert render("a", 6) == 6
     assert [revision for _, revision in runs] == [1, 2, 3, 4, 5, 6]
     assert waiting.get() == 0
+
+
+def test_a_batch_waits_for_the_fixtures_clock_and_is_charged_once(app, antflow, runs):
+    @limited_task(app=app, batch=Batch(9, HOUR), throttle="1/d")
+    async def embed(text, model="small"):
+        runs.append((text, model))
+        return [each.upper() for each in text]
+
+    began = clock.monotonic(store_for(app))
+    results = [embed.delay("a"), embed.delay("b", model="large")]
+    antflow.advance(0.6 * HOUR)
+    assert not runs
+    antflow.advance(0.6 * HOUR)
+    assert runs == [(["a", "b"], ["small", "large"])]
+    assert [result.get() for result in results] == ["A", "B"]
+    assert clock.monotonic(store_for(app)) - began < 2 * HOUR
+    assert group(embed.s("c"), embed.s("d")).delay().get() == ["C", "D"]
+    assert asyncio.run(embed("e")) == "E"
 
 
 def test_a_throttle_moves_the_fixtures_clock(app, antflow):

@@ -6,7 +6,7 @@ from decimal import Decimal
 import pytest
 from celery import states
 
-from celery_antflow import ConfigurationError, control
+from celery_antflow import ConfigurationError, LeaseLost, control
 from tests.harness import Site, latch, wait_until
 
 
@@ -136,7 +136,9 @@ def test_a_new_call_replaces_the_running_one(site, key, elsewhere):
     first = elsewhere(site.tasks.replace.delay, key, 0, then="wait to be replaced")
     site.wait_for_spans(1, "run")
     assert outcome(site.tasks.replace.delay(key, 1)) == 1
-    assert outcome(first.result(30)) == "revoked" and runs(site) == [0, 1]
+    # Eager mode cannot kill a call, which ends when it sees that its permit is lost.
+    assert outcome(first.result(30)) == ("revoked" if site.workers else LeaseLost)
+    assert runs(site) == [0, 1]
 
 
 # The task; the values that are sent; their outcomes; the batches.

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from celery import signals, states
+from celery.result import ResultSet
 from kombu import Exchange, Queue
 from kombu.common import Broadcast
 
@@ -107,6 +108,70 @@ def test_the_setting_is_the_default_for_limited_calls_only(open_site):
     assert in_broker(site) == 3
 
 
+@pytest.mark.parametrize(("setting", "brokered"), [(None, 2), ("broker", 7)])
+def test_a_call_with_a_mutex_goes_to_the_store_by_default(open_site, setting, brokered):
+    site = open_site(
+        antflow_send_to=setting,
+        task_annotations={"annotated": {"antflow": {"mutex": "m"}}},
+        task_routes={"rout*": {"mutex": "m"}},
+    )
+    tasks = site.tasks
+    for name in ("annotated", "routed"):
+        site.app.task(name=name, shared=False)(lambda: None).delay()
+    tasks.direct.delay("k"), tasks.plain.apply_async([1], mutex="m")
+    tasks.plain.apply_async([1], headers={"antflow_mutex": "m"})
+    tasks.counted.delay(1), tasks.brokered.delay("k")
+    tasks.ordered.delay("k"), tasks.unique.delay("k")
+    assert (in_broker(site), len(control.list())) == (brokered, 9 - brokered)
+
+
+def test_joining_never_leaves_a_sender_worse_off(open_site):
+    site = open_site()
+    task = site.tasks.unique
+    ahead = task.apply_async(["ahead", 0], priority=3)
+    first = task.apply_async(["k", 1], countdown=3600, expires=1, priority=9, ignore_result=True)
+    expired_at = time.monotonic() + 1
+    second = task.apply_async(["k", 2], priority=0)
+    third = task.apply_async(["k", 3], countdown=3600, ignore_result=True)
+    assert first.id == second.id == third.id
+    # What the call cannot take on makes a call of its own, which a like send joins.
+    others = [{"mutex": "m"}, {"time_limit": 99}]
+    ids = [task.apply_async(["k", 4], priority=6, **options).id for options in others * 2]
+    assert ids[:2] == ids[2:] and len({first.id, *ids}) == 3
+    wait_until(lambda: time.monotonic() > expired_at)
+    site.start_worker(pool="threads", concurrency=1)
+    assert get_all([second, ahead, *map(site.app.AsyncResult, ids)]) == [1, 0, 4, 4, 4, 4]
+    assert site.spans("work").order("value") == [1, 0, 4, 4]
+
+
+def test_a_revoke_frees_a_key_with_no_worker_up(open_site):
+    site = open_site()
+    task = site.tasks.unique
+    signatures = [task.s(key) for key in "abc"]
+    signatures[2].stamp(release="r1")
+    old = [signature.delay() for signature in signatures]
+    ResultSet(old[:2]).revoke()
+    site.app.control.revoke_by_stamped_headers({"release": "r1"})
+    assert not {task.delay(key).id for key in "abc"} & {result.id for result in old}
+
+
+def test_delay_many_takes_few_round_trips(open_site):
+    site = open_site()
+    tasks, redis = site.tasks, site.redis
+    tasks.counted.delay_many([(-1,)])
+    redis.client.config_resetstat()
+    results = tasks.counted.delay_many((n,) for n in range(130))
+    assert (redis.scripts_run().calls, in_broker(site)) == (3, 0)
+    merged = tasks.unique.delay_many([("a", 1), ("b", 2), ("a", 3)])
+    assert merged[0].id == merged[2].id != merged[1].id
+    with pytest.raises(TypeError, match="a tuple of arguments for each call"):
+        tasks.direct.delay_many([("k", 0), ("k" * 2000, 1), ("k", 2), "k"])
+    assert len(tasks.brokered.delay_many([("other", 3)])) == 1 and in_broker(site) == 2
+    site.start_worker(pool="threads")
+    assert get_all([*results, *merged]) == [*range(130), 1, 2, 1]
+    assert site.wait_for_spans(2, "work", key="k").order("value") == [0, 2]
+
+
 def test_only_a_route_to_one_known_queue_goes_to_the_store(open_site):
     site = open_site()
     topics = Exchange("topics", type="topic")
@@ -176,7 +241,8 @@ def test_only_the_first_send_waits_for_a_frozen_store(open_site, make_redis, clo
     store.freeze()
     results.append(task.delay("k", 1))
     began = time.monotonic()
-    results += [task.delay("k", n) for n in range(2, 20)]
+    results += [task.delay("k", n) for n in range(2, 10)]
+    results += task.delay_many(("k", n) for n in range(10, 20))
     assert time.monotonic() - began < 18, "each send waited for the time-out"
     assert in_broker(site) == 19
     [warning] = [each for each in caplog.records if each.levelno >= logging.WARNING]
