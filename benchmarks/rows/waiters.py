@@ -66,8 +66,9 @@ async def wait(bed: Testbed, count: int) -> Cost:
             calls.append(asyncio.create_task(ask(number)))
             if number % _ARRIVALS_IN_ONE_TURN == 0:
                 await asyncio.sleep(0)
-        while sent < count and not any(call.done() for call in calls):
-            await asyncio.sleep(0.25)
+        # A call that ends now has failed, and is awaited below.
+        while sent < count and not calls[sent].done():
+            await asyncio.wait([calls[sent]], timeout=0.25)
         threads, connections = client.num_threads(), len(client.net_connections())
     finally:
         for worker in workers:

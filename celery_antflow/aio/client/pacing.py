@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 import weakref
 from collections import deque
 from collections.abc import Callable
@@ -30,13 +31,17 @@ def call_in_turn(loop: asyncio.AbstractEventLoop, callback: Callable[[], object]
 
 
 async def take_turn() -> None:
-    loop = asyncio.get_running_loop()
-    turn = loop.create_future()
-    call_in_turn(loop, lambda: end_wait(turn))
+    turn = asyncio.get_running_loop().create_future()
+    wake(turn)
     await turn
 
 
-def end_wait(future: asyncio.Future[None]) -> None:
+def wake(future: asyncio.Future[None]) -> None:
+    """End the wait for this future, in its turn. Any thread may call it."""
+    call_in_turn(future.get_loop(), functools.partial(_end_wait, future))
+
+
+def _end_wait(future: asyncio.Future[None]) -> None:
     if not future.done():
         future.set_result(None)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import functools
+import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -11,7 +12,7 @@ from celery.backends.redis import RedisBackend
 
 from celery_antflow import running
 from celery_antflow.aio.client import pacing
-from celery_antflow.aio.client.threads import ClientThreads, as_caller
+from celery_antflow.aio.client.threads import ClientThreads, Job
 from celery_antflow.compat.results import send_without_subscribing
 
 _R = TypeVar("_R")
@@ -35,8 +36,10 @@ def start(app: Any, send: Callable[[], _R]) -> asyncio.Future[_R]:
     """Queue a send at once. Cancelling the future before its turn keeps it from happening."""
     if app.conf.task_always_eager and running.task() is not None:
         # An eager send runs its task, so the sender's thread may be waiting for this very caller.
-        return asyncio.get_running_loop().run_in_executor(None, as_caller(send))
-    return asyncio.wrap_future(_sender.submit(functools.partial(_send, app, send)))
+        job = Job(send)
+        threading.Thread(target=job, name="antflow-eager", daemon=True).start()
+        return job.outcome
+    return _sender.run(functools.partial(_send, app, send))
 
 
 def _send(app: Any, send: Callable[[], _R]) -> _R:

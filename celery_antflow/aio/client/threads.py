@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextvars
+import functools
 import os
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from celery_antflow.aio import django_connections
+from celery_antflow.aio.client import pacing
+from celery_antflow.aio.threads import Threads
 from celery_antflow.compat import stacks
 from celery_antflow.compat.apps import current_app
 
@@ -20,22 +22,54 @@ class ClientThreads:
 
     def __init__(self, count: int, name: str) -> None:
         def reset() -> None:
-            self._executor = ThreadPoolExecutor(count, name)
+            self._threads = Threads(count, name)
 
         reset()
         os.register_at_fork(after_in_child=reset)
 
-    def submit(self, work: Callable[[], _R]) -> Future[_R]:
-        return self._executor.submit(as_caller(work))
+    def run(self, work: Callable[[], _R]) -> asyncio.Future[_R]:
+        """Queue the work at once. Cancelling the future before its turn keeps it from running."""
+        job = Job(work)
+        self._threads.submit(job)
+        return job.outcome
+
+    def submit(self, work: Callable[[], object]) -> None:
+        self._threads.submit(work)
 
 
-def as_caller(work: Callable[[], _R]) -> Callable[[], _R]:
-    """Let `work` see the caller's context, current app and running task from another thread."""
-    context, app, tasks = contextvars.copy_context(), current_app(), stacks.snapshot()
+class Job:
+    """Work that sees its caller's context, current app and running task from another thread."""
 
-    def run() -> _R:
-        app.set_current()
-        with stacks.carrying(tasks):
-            return django_connections.closing_after(work)
+    __slots__ = ("_app", "_context", "_tasks", "_work", "outcome")
 
-    return lambda: context.run(run)
+    def __init__(self, work: Callable[[], Any]) -> None:
+        self.outcome: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
+        self._work = work
+        self._context = contextvars.copy_context()
+        self._app = current_app()
+        self._tasks = stacks.snapshot()
+
+    def __call__(self) -> None:
+        if self.outcome.cancelled():
+            return
+        try:
+            settle = functools.partial(self._settle, self._context.run(self._run), None)
+        except BaseException as error:
+            settle = functools.partial(self._settle, None, error)
+        pacing.call_in_turn(self.outcome.get_loop(), settle)
+
+    def _run(self) -> Any:
+        self._app.set_current()
+        try:
+            with stacks.carrying(self._tasks):
+                return self._work()
+        except StopIteration as error:  # A future refuses it, and its waiter would never wake.
+            raise RuntimeError("The operation raised StopIteration.") from error
+
+    def _settle(self, value: object, error: BaseException | None) -> None:
+        if self.outcome.cancelled():
+            return
+        if error is None:
+            self.outcome.set_result(value)
+        else:
+            self.outcome.set_exception(error)

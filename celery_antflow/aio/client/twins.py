@@ -61,13 +61,10 @@ class Pause:
     async def wait(self) -> None:
         loop = asyncio.get_running_loop()
         ended = loop.create_future()
-
-        def end(_: object = None) -> None:
-            pacing.call_in_turn(loop, functools.partial(pacing.end_wait, ended))
-
         if self.until is not None:
-            self.until.add_done_callback(end)
-        timer = None if self._timeout is None else loop.call_later(self._timeout, end)
+            self.until.add_done_callback(lambda _: pacing.wake(ended))
+        seconds = self._timeout
+        timer = None if seconds is None else loop.call_later(seconds, pacing.wake, ended)
         try:
             await ended
         finally:
@@ -122,7 +119,7 @@ def async_twin(function: Callable[_P, _R]) -> Callable[_P, Coroutine[Any, Any, _
 async def in_thread(work: Callable[[], _R]) -> _R:
     """Do brief, blocking work. Once it has begun, it goes on even if the caller is cancelled."""
     await pacing.take_turn()
-    return await asyncio.wrap_future(_threads.submit(work))
+    return await _threads.run(work)
 
 
 def block_on(steps: Steps[_R]) -> _R:

@@ -22,7 +22,7 @@ _SECONDS_WITHOUT_BACKEND = 30
 OnEnd = Callable[[str, Ending], object]
 
 
-@dataclass
+@dataclass(slots=True)
 class _Watch:
     result: Any
     waiters: set[OnEnd] = field(default_factory=set)
@@ -132,18 +132,17 @@ def _after_fork() -> None:
 os.register_at_fork(after_in_child=_after_fork)
 
 
-def watch(result: Any, on_end: OnEnd) -> Callable[[], None]:
-    """Have `on_end` called when the call ends. Return a function that withdraws that."""
+def watch(result: Any, on_end: OnEnd) -> None:
     key = _key_of(result.backend)
     with _lock:
         watcher = _watchers.get(key) or _watchers.setdefault(key, _Watcher(key, result))
         watcher.add(result, on_end)
 
-    def withdraw() -> None:
-        with _lock:
-            watcher.remove(str(result.id), on_end)
 
-    return withdraw
+def unwatch(result: Any, on_end: OnEnd) -> None:
+    with _lock:
+        if watcher := _watchers.get(_key_of(result.backend)):
+            watcher.remove(str(result.id), on_end)
 
 
 def _key_of(backend: Any) -> object:

@@ -21,8 +21,9 @@ from celery_antflow.aio import event_loop, lifespan, lifespan_steps
 from celery_antflow.aio.client import methods
 from celery_antflow.aio.coroutine_run import SECONDS_TO_CLEAN_UP
 from celery_antflow.aio.pool.job import Callbacks, Job, watch_function
-from celery_antflow.aio.pool.threads import Threads, TracerThreads
+from celery_antflow.aio.pool.threads import TracerThreads
 from celery_antflow.aio.pool.watchdog import Watchdog
+from celery_antflow.aio.threads import Threads
 from celery_antflow.compat import stacks
 from celery_antflow.compat.coroutines import let_threads_change_request_sets
 from celery_antflow.compat.shutdown import is_cold_shutdown
