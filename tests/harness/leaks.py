@@ -1,21 +1,29 @@
 """Finds keys that should not be in an idle store."""
 
+import contextlib
 import re
 
-_KEPT_FOR_EVER = re.compile(r":overrides$")
-_KEPT_BY_LEASES = re.compile(r":(meta|leases|children)$|:(lease|inbox|workers|listeners):")
+# Each pattern is for the start of a key's name, after its namespace and format.
+_KEPT_FOR_EVER = re.compile(r"overrides$")
+#: These have no expiry of Redis's. The store's upkeep deletes them when their time is up.
+KEPT_FOR_A_TIME = re.compile(
+    r"(meta|brokers)$|memory|tombstones|failed|buckets|shares|limit:rate:|idle-runs|run[:-]"
+)
+_KEPT_BY_LEASES = re.compile(r"(leases|children)$|(lease|inbox|workers|listeners|comparers):")
 
 
 def leaked_keys(settings, *, leases_held):
     """Return the namespace's keys that never expire and that nobody has a reason to keep."""
-    # Imported here, because workers on the released code load the harness and lack this module.
-    from celery_antflow.store.redis.connection import connect
+    # Imported here, because workers on the released code load the harness and lack these modules.
+    from celery_antflow.store.overview import catch_up
+    from celery_antflow.store.store import Store
 
-    with connect(settings, timeout=10, max_connections=1) as client:
-        pattern = f"antflow:{{{settings.namespace}}}:*"
-        keys = [key for key in client.scan_iter(pattern, count=1000) if client.pttl(key) == -1]
-    return sorted(
-        key
-        for key in (key.decode(errors="backslashreplace") for key in keys)
-        if not _KEPT_FOR_EVER.search(key) and not (leases_held and _KEPT_BY_LEASES.search(key))
-    )
+    with contextlib.closing(Store(settings, timeout=10)) as store:
+        catch_up(store)
+        found = store.client.scan_iter(f"antflow:{{{settings.namespace}}}:*", count=1000)
+        keys = [
+            key.decode(errors="backslashreplace") for key in found if store.client.pttl(key) == -1
+        ]
+        prefix = store.key("")
+    kept = [_KEPT_FOR_EVER, KEPT_FOR_A_TIME, *([_KEPT_BY_LEASES] if leases_held else [])]
+    return sorted(key for key in keys if not any(it.match(key.removeprefix(prefix)) for it in kept))

@@ -40,10 +40,10 @@ def test_peak_counts_weights_and_spans_that_never_ended():
 
 def test_a_key_that_never_expires_is_a_leak(make_site):
     site = make_site("plain")
-    site.redis.client.set("antflow:{default}:tombstone", 1, ex=100)
-    site.redis.client.set("antflow:{default}:leases", 1)
+    site.redis.client.set("antflow:{default}:2:anything", 1, ex=100)
+    site.redis.client.set("antflow:{default}:2:lease:gone", 1)
     site.assert_no_leaks(leases_held=True)
-    with pytest.raises(AssertionError, match=r"Left: \['antflow:\{default\}:leases'\]"):
+    with pytest.raises(AssertionError, match=r"Left: \['antflow:\{default\}:2:lease:gone'\]"):
         site.assert_no_leaks(timeout=0)
 
 
