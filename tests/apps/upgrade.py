@@ -1,4 +1,4 @@
-"""An app written against the release. Workers and clients run it on that code and on today's."""
+"""An app written against the releases. Workers and clients run it on those and on today's code."""
 
 import os
 import time
@@ -119,3 +119,43 @@ pipeline = Pipeline(
     ],
     on_complete=run_completed.s(),
 )
+
+
+def split(text):
+    return list(text)
+
+
+def read(letter):
+    work("read", letter)
+    if not latch("jobs").is_open:
+        raise Snooze(0.3)
+    return letter.upper()
+
+
+def join(letters):
+    return "".join(letters)
+
+
+# The first release has none of these options.
+if hasattr(celery_antflow, "Fair"):
+
+    @limited_task(app=app, unique=True, semaphore=db)
+    def sync(label):
+        return work("sync", label)
+
+    @limited_task(app=app, debounce=celery_antflow.Debounce(1, key="all"), semaphore=db)
+    def render(label):
+        return work("render", label)
+
+    @limited_task(app=app, mutex="fair", fair=celery_antflow.Fair("{who}"))
+    def for_tenant(who):
+        return work("fair", who)
+
+    documents = Pipeline(
+        name="documents",
+        stages=[
+            Stage("split", 1, [split], fan_out=True),
+            Stage("read", 2, [read]),
+            Stage("join", 1, [join], join=True),
+        ],
+    )

@@ -58,3 +58,9 @@ def assert_running_release(folder):
         and not Path(module.__file__).is_relative_to(folder)
     ]
     assert not strangers, f"This process should run the release, but it loaded {strangers}."
+
+
+def use_release(site, commit):
+    """Make `released=True` mean this commit on a site."""
+    site.release = site.directory / "release"
+    install_release(site.release, commit)

@@ -54,31 +54,27 @@ def pause(*limits):
         celery_antflow.control.pause(limit, app=_tasks().app)
 
 
-def resume(limit):
-    celery_antflow.control.resume(limit, app=_tasks().app)
-
-
 def submit_run(run_id, items):
     _tasks().pipeline.submit(items, run_id=run_id)
 
 
-def run_values(run_id):
-    return [result.value for result in _tasks().pipeline.attach(run_id).results(timeout=60)]
-
-
-def send_deploys(count):
-    """Send `count` calls in each way of taking one mutex, and a run. Return the task ids."""
+def send_merged_and_fair_calls():
+    """Return the task ids, by label. The first release cannot send these."""
     tasks = _tasks()
-    results = []
-    for label in (f"{tasks.CODE} {n}" for n in range(count)):
-        results += [
-            tasks.deploy.delay(f"late ack, {label}"),
-            tasks.migrate_in_a_block.delay(f"block, {label}"),
-            tasks.plain.apply_async(["deploy-prod", f"per call, {label}"], mutex="deploy-prod"),
-            pickled_chain(label),
-        ]
-    submit_run(tasks.CODE, [f"{tasks.CODE} {n}" for n in range(count)])
-    return [result.id for result in results]
+    results = {"unique": tasks.sync.delay("repo"), "debounced": tasks.render.delay("draft")}
+    tasks.render.delay("final")
+    results |= {f"fair {n}": tasks.for_tenant.delay(who) for n, who in enumerate("aaaabb")}
+    tasks.documents.submit(["abcd", "ef"], run_id="in-parts")
+    return {label: result.id for label, result in results.items()}
+
+
+def send_deploy(label, until=None):
+    return _tasks().deploy.delay(label, env="live", until=until).id
+
+
+def send_backlog(count):
+    for n in range(count):
+        _tasks().deploy.delay(n, env="backlog")
 
 
 def spend(name, wanted):

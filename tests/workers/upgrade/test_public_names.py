@@ -1,8 +1,9 @@
-"""A program that was written against the release finds all that it used."""
+"""A program that was written against a release finds all that it used."""
 
 import pytest
 
 from tests.harness import Site
+from tests.harness.release import RELEASES, use_release
 from tests.workers.upgrade import surface
 
 #: One of each kind, to show that the description has not gone blind.
@@ -29,9 +30,10 @@ KNOWN_FACTS = {
 }
 
 
-@pytest.fixture(scope="module")
-def surfaces():
+@pytest.fixture(scope="module", params=RELEASES)
+def surfaces(request):
     with Site("upgrade") as site:
+        use_release(site, request.param)
         old = site.call(surface.describe, str(site.release), released=True)
         new = site.call(surface.describe, str(site.release))
     assert (old["code"], new["code"]) == ("old", "new")
