@@ -1,6 +1,7 @@
 """What the last release's Lua has stored goes on under today's, after the migration."""
 
 import contextlib
+import itertools
 import json
 import subprocess
 import sys
@@ -94,11 +95,12 @@ def test_lines_keep_their_order_and_holders_their_permits(rig, as_released):
         worker.slots = 0
         worker.finish("poller", how="snooze", delay=2 * HOUR)
     worker = upgrade(rig)
+    worker.finish("urgent")
     assert worker.running["c0"]["slots"] == {"mutex:m": 0, "semaphore:s": 1}
     rig.advance(2 * HOUR)
     assert worker.running["poller"]["slots"] == {"semaphore:s": 0}
     rig.assert_ends_clean()
-    assert rig.started == ["poller", "c0", "poller", "urgent", "c1", "c2", "late"]
+    assert rig.started == ["poller", "urgent", "c0", "poller", "c1", "c2", "late"]
     assert rig.fates == {"hasty": "timed_out"}
 
 
@@ -199,7 +201,7 @@ def test_a_backlog_moves_in_short_steps_that_any_process_resumes(rig, as_release
         if len(commands) == 10:
             with pytest.raises(StoreUpgrading, match="migrating right now"):
                 rig.store.call("send", {})
-    assert max(after - before for before, after in zip(commands, commands[1:], strict=False)) < 1200
+    assert max(after - before for before, after in itertools.pairwise(commands)) < 1200
     assert client.hlen(rig.store.key("calls")) == client.hlen(rig.store.key("messages")) == count
     worker = upgrade(rig, slots=1)
     for _ in range(50):

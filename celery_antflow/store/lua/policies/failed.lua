@@ -55,7 +55,7 @@ function Failed.keep(tx, call, leave)
   if message == '' or not make_room(tx, record.bytes) then return end
   tx:run('HSET', 'failed', task_id, cjson.encode(record))
   tx:run('HSET', 'failed-messages', task_id, message)
-  tx:run('ZADD', 'failed-order', now, task_id)
+  tx:run('ZADD', 'failed-order', tx.now, task_id)
   tx:run('ZADD', 'failed-expiry', record.expires, task_id)
   Util.add(tx.meta, 'failed_bytes', record.bytes)
 end
