@@ -3,5 +3,5 @@
 `worlds` draws tasks, queues and a list of steps from a seed. `history` plays the steps on the real
 Lua, through the processes of `fleet`. `oracle` judges what those processes say and hear.
 
-`python -m tests.store.spec 0 1000` plays many seeds, and shortens the histories that fail.
+`python -m tests.store.spec 0-999` plays many seeds, and shortens the histories that fail.
 """

@@ -1,6 +1,7 @@
 """Plays many seeds, and prints the shortest history that it can find for each broken rule."""
 
 import argparse
+import itertools
 import time
 from collections import defaultdict
 from dataclasses import replace
@@ -13,8 +14,9 @@ from tests.store.spec.worlds import FEATURES, draw_world
 def shorten(url, outcome, seconds):
     """Leave out ever smaller runs of steps, for as long as the same rule is broken."""
     end = time.monotonic() + seconds
-    length = len(outcome.world.steps)
-    for run in [*(length >> n for n in range(1, length.bit_length())), 1]:
+    run = len(outcome.world.steps)
+    while True:
+        run, before = max(1, run // 2), outcome
         for start in reversed(range(0, len(outcome.world.steps), run)):
             if time.monotonic() > end:
                 return outcome
@@ -22,28 +24,34 @@ def shorten(url, outcome, seconds):
             attempt = play(url, replace(outcome.world, steps=steps[:start] + steps[start + run :]))
             if attempt.rule == outcome.rule:
                 outcome = attempt
-    return outcome
+        if run == 1 and outcome is before:
+            return outcome
+
+
+def seeds_in(text):
+    first, _, last = text.partition("-")
+    return range(int(first), int(last or first) + 1)
 
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m tests.store.spec", description=__doc__)
-    parser.add_argument("first", type=int, help="the first seed")
-    parser.add_argument("count", type=int, nargs="?", default=1)
+    parser.add_argument("seeds", nargs="+", type=seeds_in, help="such as 17, or 0-999")
     parser.add_argument("--without", nargs="+", default=(), choices=FEATURES, metavar="FEATURE")
     parser.add_argument("--seconds", type=float, default=20, help="for shortening each history")
+    parser.add_argument("--show", type=int, default=1, help="histories to print for each rule")
     options = parser.parse_args()
-    failures = defaultdict(list)
+    seeds, failures = list(itertools.chain(*options.seeds)), defaultdict(list)
     with RedisServer() as server:
-        for seed in range(options.first, options.first + options.count):
+        for seed in seeds:
             outcome = play(server.url, draw_world(seed, options.without))
             if outcome.rule:
                 failures[outcome.rule].append(outcome)
         for outcomes in failures.values():
-            shortest = min(outcomes, key=lambda outcome: outcome.length)
-            print(shorten(server.url, shortest, options.seconds).report, end="\n\n", flush=True)
+            for outcome in sorted(outcomes, key=lambda outcome: outcome.length)[: options.show]:
+                print(shorten(server.url, outcome, options.seconds).report, end="\n\n", flush=True)
     for rule, outcomes in failures.items():
         print(f"{rule}: seeds {' '.join(str(outcome.world.seed) for outcome in outcomes)}")
-    print(f"{sum(map(len, failures.values()))} of {options.count} histories broke a rule.")
+    print(f"{sum(map(len, failures.values()))} of {len(seeds)} histories broke a rule.")
     return bool(failures)
 
 

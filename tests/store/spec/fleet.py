@@ -268,8 +268,13 @@ class Worker(rigs.Worker):
 
     def exchange(self, sends=1, routes=None, **fields):
         self.routes = self.routes if routes is None else routes
-        self.view_before = self.view()
+        self.view_before, self._claims = self.view(), []
         reply = super().exchange(sends, routes, **fields)
+        # A duplicate may be why the call that it has joined starts in the same reply.
+        for grant in sorted(self._claims, key=lambda grant: grant.get("fate") != "duplicate"):
+            for member in grant.get("members", ()):
+                self._members[member["id"]], self._batch_of[member["id"]] = member, grant["id"]
+            super()._take(grant)
         if self.seats != self.view_before.seats:
             self.fleet.log(f"  {self.name} keeps {self.seats} seats")
         self._note_stops(reply)
@@ -282,9 +287,7 @@ class Worker(rigs.Worker):
             self.fleet.oracle.told_to_stop(call_id)
 
     def _take(self, grant):
-        for member in grant.get("members", ()):
-            self._members[member["id"]], self._batch_of[member["id"]] = member, grant["id"]
-        super()._take(grant)
+        self._claims.append(grant)
 
     def _give_back(self, call_id, **leave):
         """The last call to leave a batch gives back its permits."""

@@ -131,6 +131,8 @@ class History:
         self._mark("reclaim", self._running())
         if self.draw.random() < 0.4:
             self._unconfirmed.clear()
+            # Fencing tokens follow the clock, which never stands still outside a test.
+            self._advance(1000)
             self.fleet.wipe()
             return
         worker = self.draw.choice(self.fleet.workers)
@@ -220,12 +222,13 @@ class History:
         self._advance(self.draw.choice([150, HOUR // 7, HOUR // 2, HOUR, 3 * HOUR]))
 
     def rest(self):
-        """Let the store do all that it will. What is still undone after two seconds is a fault."""
+        """Let the store do all that it will. What is still undone a little later is a fault."""
         self.rig.settle()
         complaints = self.fleet.complaints()
         for _ in range(2):
             if complaints:
-                self._advance(1000)
+                # Each waiter may keep a reservation for 100 ms before it has to lend it.
+                self._advance(1000 + 50 * len(self.oracle.open))
                 lasting = self.fleet.complaints()
                 complaints = {key: lasting[key] for key in complaints if key in lasting}
         for rule, evidence in complaints.values():

@@ -104,7 +104,7 @@ class Oracle:
         accounts = [self._account(each) for each in grants]
         for account, its_grant in zip(accounts, grants, strict=True):
             self._check_may_start(account, its_grant, worker)
-            account.runner = process
+            account.runner, account.has_company = process, len(accounts) > 1
         holder = accounts[0]
         if holder.call.batch:
             holder = self.open[grant["id"]] = batches.holder_for(ledger, grant["id"], accounts)
@@ -294,7 +294,8 @@ class Oracle:
         if holders and call.conflict == "skip":
             self._doom(account, "skipped")
         # A holder that has a key has borrowed from nobody, so all other calls are in the line.
-        if holders and holders[0].call.task == call.task and holders[0].call.queue:
+        is_alike = holders and holders[0].call.task == call.task and holders[0].call.queue
+        if is_alike and not self._is_replaced(account):
             for other in ledger.waiting():
                 is_in_line = other.arrives_by < ledger.moment() and not other.starts
                 if is_in_line and call.supersedes(other.call):

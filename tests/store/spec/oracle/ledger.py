@@ -44,6 +44,8 @@ class Account:
     starts: int = 0
     #: None once the store has had reason to lose count.
     deliveries: int | None = 0
+    #: It last ran in a batch of several, so a crash is not counted against it.
+    has_company: bool = False
     #: It was cut short, and goes back to the front.
     is_back: bool = False
     #: Something has happened that leaves its turn and its deadline open.
@@ -60,7 +62,7 @@ class Account:
         return self.call.id
 
     def count_delivery(self):
-        if self.deliveries is not None:
+        if self.deliveries is not None and not self.has_company:
             self.deliveries += 1
 
 

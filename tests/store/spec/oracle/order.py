@@ -45,8 +45,8 @@ def _key_rule(waiter, starter):
     if waiter.number < starter.number and ordered[0] & ordered[1]:
         if waiter.retry:
             return "a retry keeps its key"
-        # A call that sleeps first joins its line only when it wakes.
-        if not (waiter.delay or waiter.debounce):
+        # A unique or debounced call that sleeps first asks for its key only when it wakes.
+        if not (waiter.merge and (waiter.delay or waiter.debounce)):
             return "order of a key"
     return None
 
@@ -84,6 +84,9 @@ def _line_rule(ledger, waiter, starter):
 
 def _exceeds_share(ledger, waiter, starter):
     mine, theirs = waiter.call.fair, starter.call.fair
+    # Calls without `fair` take turns only from when the first call with it comes.
+    if theirs is None and starter.arrives_from < waiter.arrives_by:
+        return False
     waiter.passed_by[theirs] += 1
     # Each call of the waiter's share that has gone, or may go, before it uses up one round.
     rounds = waiter.passed_by["own share"] + sum(
