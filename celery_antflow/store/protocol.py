@@ -360,7 +360,7 @@ def exchange(
     if not answer:
         return None
     # An error message from Lua can quote half of a character.
-    fields = json.loads(answer[0].decode(errors="replace"))
+    fields = json.loads(answer[0].decode(errors="replace")) or {}
     for name in ("entered", "claims", "news"):
         # An empty list is left out, or written as `{}`.
         fields[name] = fields.get(name) or []

@@ -42,7 +42,7 @@ class ScriptRunner(abc.ABC):
 
     def call(self, script: str, arguments: Mapping[str, Any], *payloads: bytes) -> Any:
         """Run a script that answers in JSON. An empty list comes back as `{}`."""
-        return json.loads(self.run(script, arguments, *payloads))
+        return json.loads(self.run(script, arguments, *payloads)) or {}
 
     def call_twice(self, script: str, arguments: Mapping[str, Any], *payloads: bytes) -> Any:
         """Like `call`, with a second try, since the first may only have met a stale connection."""
