@@ -3,11 +3,12 @@
 import contextlib
 import re
 
-# Each pattern is for the start of a key's name, after its namespace and format.
+# Each pattern is for the start of a key's name, after its namespace and format. `meta` says which
+# format the store has, so it alone has none.
 _KEPT_FOR_EVER = re.compile(r"overrides$")
-#: These have no expiry of Redis's. The store's upkeep deletes them when their time is up.
-KEPT_FOR_A_TIME = re.compile(
-    r"(meta|brokers)$|memory|tombstones|failed|buckets|shares|limit:rate:|idle-runs|run[:-]"
+# These have no expiry of Redis's. The store's upkeep deletes them when their time is up.
+_KEPT_FOR_A_TIME = re.compile(
+    r"antflow:.*\}:meta$|brokers$|memory|tombstones|failed|buckets|shares|limit:rate:|idle-runs|run[:-]"
 )
 _KEPT_BY_LEASES = re.compile(r"(leases|children)$|(lease|inbox|workers|listeners|comparers):")
 
@@ -25,5 +26,5 @@ def leaked_keys(settings, *, leases_held):
             key.decode(errors="backslashreplace") for key in found if store.client.pttl(key) == -1
         ]
         prefix = store.key("")
-    kept = [_KEPT_FOR_EVER, KEPT_FOR_A_TIME, *([_KEPT_BY_LEASES] if leases_held else [])]
+    kept = [_KEPT_FOR_EVER, _KEPT_FOR_A_TIME, *([_KEPT_BY_LEASES] if leases_held else [])]
     return sorted(key for key in keys if not any(it.match(key.removeprefix(prefix)) for it in kept))
