@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import builtins
 from collections.abc import Mapping
 from typing import Any
@@ -12,10 +13,12 @@ from kombu import serialization
 from kombu.utils.encoding import safe_str
 
 from celery_antflow import errors
+from celery_antflow.pipeline.definition.unpacking import value_in
 from celery_antflow.send import envelope
 from celery_antflow.worker.execution import endings
 
 _LONGEST_MESSAGE = 1000
+_FAILED_PART = "celery_antflow.failed_part"
 
 
 def encode(value: Any, serializer: str) -> bytes:
@@ -24,10 +27,19 @@ def encode(value: Any, serializer: str) -> bytes:
 
 
 def decode(app: Any, packed: bytes) -> Any:
-    if not packed:
-        return None
+    return _open(app, packed).decode() if packed else None
+
+
+def stage_input(app: Any, first_message: bytes) -> Any:
+    """Return the value that a stage was given, from the message that began it."""
+    message = _open(app, first_message)
+    args, kwargs, _ = message.decode()
+    return value_in(args, kwargs, message.headers)
+
+
+def _open(app: Any, packed: bytes) -> Any:
     names = [*app.conf.accept_content, *(app.conf.result_accept_content or ())]
-    return envelope.unpack(packed, serialization.prepare_accept_content(names)).decode()
+    return envelope.unpack(packed, serialization.prepare_accept_content(names))
 
 
 def encode_value(app: Any, value: Any) -> bytes:
@@ -46,7 +58,7 @@ def encode_error(app: Any, error: BaseException) -> tuple[dict[str, str], bytes]
 
 def error_of(app: Any, outcome: Mapping[str, Any], payload: bytes) -> BaseException:
     """Return why an item did not succeed."""
-    if outcome["state"] == "cancelled":
+    if outcome["state"] == "cancelled" and "fate" not in outcome:
         return _named("TaskRevokedError", "The run was cancelled.")
     if payload:
         error: BaseException = app.backend.exception_to_python(decode(app, payload))
@@ -56,6 +68,23 @@ def error_of(app: Any, outcome: Mapping[str, Any], payload: bytes) -> BaseExcept
     if "fate" in outcome:
         return endings.error_for(outcome["name"], outcome)
     return _named("Ignore", f"{outcome['name']} ended without a result.")
+
+
+def failed_part(outcome: Mapping[str, Any], payload: bytes) -> dict[str, Any]:
+    """Return what stands for a part's exception in a join's message, where JSON cannot hold one."""
+    return {_FAILED_PART: [outcome, base64.b64encode(payload).decode()]}
+
+
+def with_errors(app: Any, values: list[Any]) -> list[Any]:
+    """Return the values, with its exception in place of each `failed_part`."""
+
+    def restored(value: Any) -> Any:
+        if not (isinstance(value, dict) and _FAILED_PART in value):
+            return value
+        outcome, payload = value[_FAILED_PART]
+        return error_of(app, outcome, base64.b64decode(payload))
+
+    return list(map(restored, values))
 
 
 def _named(name: str, message: str) -> BaseException:

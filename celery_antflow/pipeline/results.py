@@ -67,6 +67,8 @@ class StageStats:
     total: int = 0
     #: The stage comes after a split and before its join.
     counts_parts: bool = False
+    #: Have passed the stage by: through `skip_if`, or by ending in an earlier stage.
+    skipped: int = 0
 
 
 @dataclass(frozen=True)
@@ -107,7 +109,8 @@ def _stages_of(run: Mapping[str, Any]) -> dict[str, StageStats]:
     An item that has split is in no stage's count. The splitting stage has it as `in_parts`, or as
     `ended_in_parts` if a part failed or was cancelled. The last stage of the parts has the parts
     that succeeded as `parts_done`. An `implicit` stage is the step that joins the parts when none
-    of the user's stages does.
+    of the user's stages does. What is further on and has not succeeded is counted as `skipped`, or
+    as `items_skipped` where whole items have passed a stage of parts by.
     """
     found: dict[str, StageStats] = {}
     items_further_on, parts_further_on = run.get("succeeded", 0), 0
@@ -126,9 +129,10 @@ def _stages_of(run: Mapping[str, Any]) -> dict[str, StageStats]:
         if not stage.get("implicit"):
             found[stage["name"]] = StageStats(
                 **counts,
-                succeeded=int(succeeded),
+                succeeded=int(succeeded - stage.get("skipped", 0)),
+                skipped=int(stage.get("skipped", 0) + stage.get("items_skipped", 0)),
                 message=waiting_for_worker(queues) if queues and not run["done"] else None,
-                total=int(total),
+                total=int(total + stage.get("items_skipped", 0)),
                 counts_parts=stage.get("of_parts", False),
             )
     return dict(reversed(found.items()))

@@ -8,6 +8,7 @@ from typing import Any
 
 from celery.worker.request import Request
 
+from celery_antflow.limits.fairness import Share
 from celery_antflow.limits.needs import Need, Plan
 from celery_antflow.pipeline.definition.step import Link, Step
 from celery_antflow.send.brokers import broker_mark
@@ -57,11 +58,12 @@ def call_of(
     if plan is None:
         # The first worker to claim it only plans it, so that worker's death should not fail it.
         record["unplanned"] = record["acks_late"] = True
-    if any(need.get("per_group") for need in record["needs"]):
-        record["any_group"] = True
     note_eta(request, record)
     if step:
         add_step(record, step, after)
+    if step and step.role == "skip_if" and (share := _share_of_next_link(app, message)):
+        # This call takes the stage's place, so it stands in line as the stage's task would.
+        record["fair"] = records.plan_record(Plan(share=share))["fair"]
     return runs.Call(record, captured.packed)
 
 
@@ -75,6 +77,15 @@ def _plan_of(request: Any) -> Plan | None:
         return plan_for(task, request.args, request.kwargs, request.request_dict, "default")
     except Exception:
         # If the worker meets the same error, it fails this step, and not the one that sends it.
+        return None
+
+
+def _share_of_next_link(app: Any, message: Any) -> Share | None:
+    args, _, embedded = message.payload
+    try:
+        link = app.signature(embedded["chain"][-1]).clone(args)
+        return plan_for(app.tasks.get(link.task), link.args, link.kwargs, {}, "default").share
+    except Exception:  # The link itself will fail, unless it is skipped.
         return None
 
 
@@ -95,10 +106,14 @@ def add_step(record: CallRecord, step: Step, after: Step | None) -> None:
     item: runs.Record = {"step": step.number, "stage": step.stage_number}
     if step.place:
         item["place"] = step.place.id
+    if step.role == "join" and step.allows_failed_parts:
+        item["allows_failures"] = True
+    if "batch" in record and step.task_needs:
+        record["batch"]["tag"] = records.tag(record["batch"]["tag"], step.label)
     if step.attempts > 1:
         item.update(attempts=step.attempts, per_stage=step.per_stage, wait=step.wait * 1000)
-        if record.get("timeout_fate") == "timed_out":
-            item["timeout"] = record["timeout"]
+    if record.get("timeout_fate") == "timed_out":
+        item["timeout"] = record["timeout"]
     record["needs"], record["item"] = [*_places(step, after, item), *own], item
 
 

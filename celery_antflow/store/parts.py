@@ -28,9 +28,9 @@ class Part(NamedTuple):
 
 class Page(NamedTuple):
     total: int
-    #: For failed parts: the `part` number and the `stage` of each.
+    #: The outcome of each failed part, with its `part` number and its `stage`.
     failures: list[Record]
-    #: The values, or the message that began the stage of each failure.
+    #: The parts' values and errors, or else the message that began the stage of each failure.
     payloads: list[bytes]
 
 

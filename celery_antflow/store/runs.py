@@ -63,6 +63,19 @@ class Page(NamedTuple):
         return bool(self.next >= self.run["endings"])
 
 
+class Item(NamedTuple):
+    """The item that a call stands for, or whose part it stands for."""
+
+    #: Its position in the input, and the part's in the item's list. Both count from 0.
+    number: int
+    part: int | None
+    given: bytes
+    #: For the call of `on_failure`: the outcome, its error, and the message that began the stage.
+    failure: Record | None
+    payload: bytes
+    first_message: bytes
+
+
 class _Sized(Protocol):
     @property
     def size(self) -> int: ...
@@ -93,7 +106,7 @@ def fill(
     run_id: str,
     entries: Sequence[Entry] = (),
     *,
-    callback: Call | None = None,
+    callbacks: Mapping[str, Call] | None = None,
     **changes: Any,
 ) -> Record:
     """Run `fill_run.lua`, which lists the `changes`."""
@@ -107,13 +120,11 @@ def fill(
         )
         for entry in entries
     ]
-    arguments = without_none(
-        id=run_id, items=items or None, callback=callback and callback.record, **changes
-    )
+    named = [{"name": name, "call": call.record} for name, call in (callbacks or {}).items()]
+    arguments = without_none(id=run_id, items=items or None, callbacks=named or None, **changes)
     payloads = [part for entry in entries for part in (entry.given, entry.message, entry.payload)]
-    reply: Record = store.call_twice(
-        "fill_run", arguments, callback.message if callback else b"", *payloads
-    )
+    payloads += (call.message for call in (callbacks or {}).values())
+    reply: Record = store.call_twice("fill_run", arguments, *payloads)
     if "refusal" in reply:
         raise StoreUnavailable(
             f"The store at {store.settings.safe_url} takes no more items: {reply['refusal']}"
@@ -168,6 +179,25 @@ def read_pages(store: Store, run_id: str, order: Order, fields: Sequence[str]) -
     while (page := require(store, run_id, order, start, fields)).next != start:
         yield page
         start = page.next
+
+
+def read_item(store: Store, call_id: str) -> Item | None:
+    """Return None if the call is over."""
+    head, *payloads = store.run("read_item", {"id": call_id})
+    if not (found := json.loads(head)):
+        return None
+    given, payload, first_message = payloads
+    return Item(
+        found["index"], found.get("part"), given, found.get("failure"), payload, first_message
+    )
+
+
+def read_inputs(store: Store, run_id: str, start: int, count: int) -> list[bytes]:
+    """Return `count` stored items from the index `start` on, with no bytes for a missing one."""
+    fields = [f"input:{index}" for index in range(start, start + count)]
+    with store.explaining():
+        found: Any = store.client.hmget(store.key(f"run-items:{run_id}"), fields)
+    return [given or b"" for given in found]
 
 
 def stop(store: Store, run_id: str, which: Literal["all", "unbegun", "discard"]) -> bool:

@@ -37,8 +37,8 @@ api = Api()
 
 
 @app.task
-def checksum(n):
-    return n % 7
+def read_version(document):
+    return document["version"]
 
 
 @app.task

@@ -8,7 +8,16 @@ import time
 from celery import chain, group
 from celery.exceptions import Ignore, Reject
 
-from celery_antflow import Pipeline, Snooze, Stage, concurrency_limit, limited_task, rate_limit
+from celery_antflow import (
+    Done,
+    Fair,
+    Pipeline,
+    Snooze,
+    Stage,
+    concurrency_limit,
+    limited_task,
+    rate_limit,
+)
 from tests.harness import latch, make_app, mark, span
 from tests.harness.apps import WORKER_VARIABLE, current_directory
 
@@ -262,3 +271,83 @@ async def negate(n):
 
 
 functions = Stage("functions", workers=3, tasks=[double, negate])
+
+
+@app.task(autoretry_for=(Exception,))
+def done_if_odd(n):
+    if (sum(n) if isinstance(n, list) else n) % 2:
+        raise Done("odd")
+    return n
+
+
+@app.task(bind=True)
+def cutting(self, n):
+    if self.request.chain and n % 2:
+        self.request.chain = None
+    return n
+
+
+@app.task
+def subtract(a, b=0):
+    return a - b
+
+
+@app.task
+def flaky_pair(a, b):
+    if count(f"pair-{a}") == 1:
+        raise Refused(a, b)
+    return [a, b]
+
+
+@app.task(bind=True)
+def kinds(self, values):
+    if not self.request.retries:
+        raise self.retry(countdown=0)
+    return [
+        [type(each).__name__, *each.args] if isinstance(each, Exception) else each
+        for each in values
+    ]
+
+
+@app.task
+def parts_of(item):
+    mark("split", id=item["id"], version=item.get("version"))
+    return [{**item, "part": n} for n in range(item["parts"])]
+
+
+@app.task
+def work_on(item, name="work"):
+    with span(name, **item):
+        if "wait_for" in item:
+            latch(item["wait_for"]).wait()
+        if "fails" in item and not latch(item["fails"]).is_open:
+            raise Refused(item["id"])
+    return item
+
+
+@limited_task(app=app, fair=Fair("{item[tenant]}"))
+def fairly(item):
+    return work_on(item)
+
+
+def is_odd(n):
+    return n % 2
+
+
+def succeeded(item_id, value, fields):
+    mark("callback", kind="success", id=item_id, value=value, fields=fields)
+
+
+async def failed(item_id, error, fields):
+    mark("callback", kind="failure", id=item_id, value=type(error).__name__, fields=fields)
+
+
+def skipped(item_id, value, fields):
+    mark("callback", kind="skip", id=item_id, value=value, fields=fields)
+    raise Refused("An error in a callback is only logged.")
+
+
+# Workers know a stage's functions once they have seen them in a stage.
+callbacks = {"on_success": succeeded, "on_failure": failed, "on_skip": skipped}
+Stage("known", 1, [add], skip_if=is_odd, **callbacks)
+with_lambda = Pipeline([Stage("lambda", 1, [add], skip_if=lambda n: n > 0)])

@@ -17,6 +17,7 @@ from celery_antflow.errors import ConfigurationError, StoreUnavailable
 from celery_antflow.pipeline.client.launcher import Launcher
 from celery_antflow.pipeline.client.progress import REFRESH_SECONDS, Display
 from celery_antflow.pipeline.client.run import check_owner, read, result_of, through_outage
+from celery_antflow.pipeline.payloads import decode
 from celery_antflow.pipeline.results import PipelineResult, stats_of
 from celery_antflow.store import runs
 
@@ -32,47 +33,88 @@ class NotYet(Exception):
     """Raised by an input whose next item has not come, so that results are read meanwhile."""
 
 
+class _OtherItems(ConfigurationError):
+    """A run's id was submitted again with other items."""
+
+
 def submit(launcher: Launcher, items: Iterable[Any]) -> Steps[None]:
     """Store every item, and only then let them start.
 
-    If another `submit` with the same run id has stored some of the items, this one adds the rest.
+    Another `submit` with the same run id may have stored some of the items, or may be doing so.
+    This one checks that they are the same, and adds the rest.
     """
     alive_for = launcher.store.settings.lease * 1000
     opening = launcher.opening(held=True)
-    run = launcher.fill(open=opening, attend=alive_for, callback=launcher.callback())["run"]
+    reply = launcher.fill(open=opening, attend=alive_for, callbacks=launcher.callbacks())
+    run, unread = reply["run"], enumerate(items)
     check_owner(launcher, run)
+    count = 0
+    while known := list(itertools.islice(unread, min(runs.PAGE, run.get("total", 0) - count))):
+        _check_same(launcher, [(index, _encoded(launcher, index, item)) for index, item in known])
+        count += len(known)
+        yield Pause(0)  # A long input must not keep a thread from the other coroutines.
     if run.get("sealed"):
-        return
-    unstored = itertools.islice(enumerate(items), run.get("total", 0), None)
+        # A cancel can seal a run that lacks some of its items.
+        count += not run.get("stopped") and next(unread, None) is not None
+    else:
+        with _discarding_after_error(launcher):
+            entries = (launcher.entry(n, item, _encoded(launcher, n, item)) for n, item in unread)
+            for batch in runs.batches(entries, launcher.batch_size):
+                reply = _fill(launcher, batch, attend=alive_for)
+                if reply["run"].get("stopped"):
+                    return
+                if reply["added"] < len(batch):
+                    _check_same(launcher, [(entry.index, entry.given) for entry in batch])
+                count += len(batch)
+                yield Pause(0)
+        run = _fill(launcher, [], seal=True, total=count)["run"]
+    if run.get("total", 0) != count:
+        raise _other_items(launcher, "it has another number of items")
+
+
+def _check_same(launcher: Launcher, items: list[tuple[int, bytes]]) -> None:
+    app, stored = (
+        launcher.app,
+        runs.read_inputs(launcher.store, launcher.run_id, items[0][0], len(items)),
+    )
+    for (index, given), known in zip(items, stored, strict=True):
+        # Equal dicts can be written in different orders.
+        if not known or (given != known and decode(app, given) != decode(app, known)):
+            raise _other_items(launcher, f"item {index} differs")
+
+
+@contextlib.contextmanager
+def _discarding_after_error(launcher: Launcher) -> Iterator[None]:
     try:
-        for batch in runs.batches(_stored_entries(launcher, unstored), launcher.batch_size):
-            if _fill(launcher, batch, attend=alive_for).get("sealed"):
-                return
-            yield Pause(0)  # A long input must not keep a thread from the other coroutines.
-    except StoreUnavailable:
+        yield
+    except (StoreUnavailable, _OtherItems):
         raise
     except BaseException:
         with contextlib.suppress(StoreUnavailable):
             runs.stop(launcher.store, launcher.run_id, "discard")
         raise
-    _fill(launcher, [], seal=True)
 
 
-def _stored_entries(launcher: Launcher, items: Iterator[tuple[int, Any]]) -> Iterator[runs.Entry]:
-    for index, item in items:
-        try:
-            yield launcher.entry(index, item)
-        except EncodeError as error:
-            raise ConfigurationError(
-                f"Item {index} cannot be serialized, so nothing was submitted: {error}"
-            ) from error
+def _other_items(launcher: Launcher, difference: str) -> _OtherItems:
+    return _OtherItems(
+        f"Run {launcher.run_id!r} exists already with other items: {difference}. Give these items "
+        "a run_id of their own, such as one that includes their version."
+    )
+
+
+def _encoded(launcher: Launcher, index: int, item: Any) -> bytes:
+    try:
+        return launcher.encode(item)
+    except EncodeError as error:
+        raise ConfigurationError(
+            f"Item {index} cannot be serialized, so nothing was submitted: {error}"
+        ) from error
 
 
 def _fill(launcher: Launcher, entries: list[runs.Entry], **changes: Any) -> runs.Record:
-    run: runs.Record | None = launcher.fill(entries, **changes).get("run")
-    if run is None:
+    if "run" not in (reply := launcher.fill(entries, **changes)):
         raise runs.no_such_run(launcher.run_id)
-    return run
+    return reply
 
 
 class Stream:
@@ -97,7 +139,7 @@ class Stream:
         """Yield the results that have come, which may be none, about once a second or sooner."""
         launcher = self._launcher
         opening = launcher.opening(streamed=True)
-        run = launcher.fill(open=opening, attend=self._alive_for, callback=launcher.callback())[
+        run = launcher.fill(open=opening, attend=self._alive_for, callbacks=launcher.callbacks())[
             "run"
         ]
         with contextlib.ExitStack() as stack:
@@ -167,7 +209,7 @@ class Stream:
 
     def _entry(self, index: int, item: Any) -> runs.Entry:
         try:
-            return self._launcher.entry(index, item)
+            return self._launcher.entry(index, item, self._launcher.encode(item))
         except EncodeError as error:
             return self._launcher.failure(index, 1, error)
 

@@ -8,7 +8,13 @@ from typing import Any
 
 from celery_antflow.apps import store_for
 from celery_antflow.pipeline import payloads
-from celery_antflow.pipeline.definition.builder import build_links, serializer_of, stage_records
+from celery_antflow.pipeline.definition.builder import (
+    build_links,
+    failure_link,
+    serializer_of,
+    stage_records,
+)
+from celery_antflow.pipeline.definition.item_keys import ItemKeys
 from celery_antflow.pipeline.definition.signatures import signature_of
 from celery_antflow.pipeline.definition.stage import Stage
 from celery_antflow.pipeline.definition.step import Link
@@ -23,11 +29,20 @@ class Launcher:
     batch_size = runs.PAGE
 
     def __init__(
-        self, app: Any, name: str, stages: Sequence[Stage], on_complete: Any, run_id: str
+        self,
+        app: Any,
+        name: str,
+        stages: Sequence[Stage],
+        run_id: str,
+        *,
+        keys: ItemKeys,
+        on_complete: Any,
+        drops_values: bool,
     ) -> None:
         self.app, self.name, self.stages, self.run_id = app, name, stages, run_id
         self.store = store_for(app)
-        self._links = build_links(app, name, stages, in_run=True)
+        self._keys, self.drops_values = keys, drops_values
+        self._links = build_links(app, name, stages, in_run=True, drops_value=drops_values)
         self._on_complete = None if on_complete is None else signature_of(on_complete)
         self._connection = app.connection_for_write()
         self._tag = records.tag("run", run_id)
@@ -48,14 +63,17 @@ class Launcher:
             **flags,
         )
 
-    def entry(self, index: int, item: Any) -> runs.Entry:
-        """Return a new item's entry. Raises kombu's `EncodeError` if it cannot be stored."""
-        given = payloads.encode(item, serializer_of(self.app, self._links[0].signature))
-        entry = self.resume(index, 1, item)
+    def entry(self, index: int, item: Any, given: bytes) -> runs.Entry:
+        """Return a new item's entry. `given` is from `encode`."""
+        entry = self.resume(index, 1, item, item)
         entry.given = given
         return entry
 
-    def resume(self, index: int, stage_number: int, value: Any) -> runs.Entry:
+    def encode(self, item: Any) -> bytes:
+        """Raises kombu's `EncodeError` if the item cannot be stored."""
+        return payloads.encode(item, serializer_of(self.app, self._links[0].signature))
+
+    def resume(self, index: int, stage_number: int, value: Any, item: Any) -> runs.Entry:
         """Return the entry that starts the item at this stage, with `value` as its input."""
         (step, first), *rest = self._from(stage_number)
         message = b""
@@ -63,20 +81,24 @@ class Launcher:
             captured = capture(self.app, self._connection, first, value, rest)
             message = captured.packed
             call = call_of(self.app, captured, step)
+            if keys := self._keys.record(self._keys.plan(item)):
+                call.record["item"]["keys"] = keys
         except Exception as error:
-            # Such as arguments that the task does not take, or a message that is too long.
+            # Such as arguments that the task does not take, or a key that the item lacks.
             return self.failure(index, stage_number, error, message)
         call.record["tags"].append(self._tag)
         return runs.Entry(index, call=call.record, message=message)
 
-    def retry_item(self, index: int, stage_number: int, first_message: bytes) -> runs.Entry:
-        return self.resume(index, stage_number, self._input_in(first_message))
+    def retry_item(
+        self, index: int, stage_number: int, first_message: bytes, given: bytes
+    ) -> runs.Entry:
+        value = payloads.stage_input(self.app, first_message)
+        return self.resume(index, stage_number, value, payloads.decode(self.app, given))
 
     def retry_part(self, stage_number: int, first_message: bytes) -> runs.Call:
-        links = itertools.takewhile(lambda link: link.step.of_parts, self._from(stage_number))
-        (step, first), *rest = links
-        captured = capture(self.app, self._connection, first, self._input_in(first_message), rest)
-        return call_of(self.app, captured, step)
+        (step, first), *rest = self._for_part(stage_number)
+        value = payloads.stage_input(self.app, first_message)
+        return call_of(self.app, capture(self.app, self._connection, first, value, rest), step)
 
     def failure(
         self, index: int, stage_number: int, error: BaseException, resume: bytes = b""
@@ -85,13 +107,18 @@ class Launcher:
         outcome = {"state": "failed", "stage": stage_number, "error": summary}
         return runs.Entry(index, outcome=outcome, message=resume, payload=payload)
 
-    def callback(self) -> runs.Call | None:
-        """Return the call of `on_complete`, for the store to enter when the time comes."""
-        if self._on_complete is None:
-            return None
-        return call_of(
-            self.app, capture(self.app, self._connection, self._on_complete, self.run_id)
-        )
+    def callbacks(self) -> dict[str, runs.Call]:
+        """Return the calls that the store enters when their time comes, by name."""
+        app, calls = self.app, {}
+        if self._on_complete is not None:
+            captured = capture(app, self._connection, self._on_complete, self.run_id)
+            calls["complete"] = call_of(app, captured)
+        for number, stage in enumerate(self.stages, 1):
+            if stage.on_failure:
+                step, signature = failure_link(app, stage, self._from(number)[0].step)
+                captured = capture(app, self._connection, signature, None)
+                calls[f"failure{number}"] = call_of(app, captured, step, after=step)
+        return calls
 
     def fill(self, entries: Sequence[runs.Entry] = (), **changes: Any) -> runs.Record:
         return runs.fill(self.store, self.run_id, entries, **changes)
@@ -101,8 +128,5 @@ class Launcher:
         links = (link for link in self._links if link.step.stage_number >= stage_number)
         return list(itertools.dropwhile(lambda link: link.step.role == "join", links))
 
-    def _input_in(self, message: bytes) -> Any:
-        """Return the value that the stage was given, from the message that began it."""
-        args, *_ = payloads.decode(self.app, message)
-        # An immutable signature takes no input, and may have no arguments at all.
-        return args[0] if args else None
+    def _for_part(self, stage_number: int) -> list[Link]:
+        return list(itertools.takewhile(lambda link: link.step.of_parts, self._from(stage_number)))

@@ -36,7 +36,7 @@ class Display:
         unread = 0 if stats.is_done else max((self._expected or 0) - stats.total, 0)
         is_due = stats.is_done or time.monotonic() - self._printed_at >= _SECONDS_BETWEEN_LINES
         for name, stage in stats.stages.items():
-            ended = stage.succeeded + stage.failed + stage.cancelled
+            ended = stage.succeeded + stage.skipped + stage.failed + stage.cancelled
             # Nobody knows how many parts an item has until it is split.
             total = stage.total if stage.counts_parts else stage.total + unread
             label = f"{name} (parts)" if stage.counts_parts else name
@@ -62,6 +62,6 @@ class Display:
 
 
 def _details(stage: StageStats) -> str:
-    states = ("running", "snoozed", "waiting", "failed", "cancelled")
+    states = ("running", "snoozed", "waiting", "skipped", "failed", "cancelled")
     counts = ", ".join(f"{count} {state}" for state in states if (count := getattr(stage, state)))
     return printable(". ".join(filter(None, [counts, stage.message])))

@@ -29,12 +29,12 @@ class Source(Protocol):
     def fill(self, entries: Sequence[runs.Entry] = (), **changes: Any) -> runs.Record: ...
 
     def retry_item(
-        self, index: int, stage_number: int, first_message: bytes
+        self, index: int, stage_number: int, first_message: bytes, given: bytes
     ) -> runs.Entry | None: ...
 
     def retry_part(self, stage_number: int, first_message: bytes) -> runs.Call: ...
 
-    def callback(self) -> runs.Call | None: ...
+    def callbacks(self) -> dict[str, runs.Call]: ...
 
 
 def retry_failed(app: Any, run_id: str) -> int:
@@ -49,27 +49,31 @@ def retry(source: Source) -> int:
     store, run_id = source.store, source.run_id
     if stats_of(runs.require(store, run_id).run).is_cancelling:
         raise AntflowError(f"Run {run_id!r} is being cancelled; retry once it is done.")
-    count, callback = 0, source.callback()
+    count, callbacks = 0, source.callbacks()
     # The first items may end before the last is back, and the run must not count as done then.
     retrying = store.settings.lease * 1000
-    for page in runs.read_pages(store, run_id, "failed", ["resume"]):
+    for page in runs.read_pages(store, run_id, "failed", ["resume", "input"]):
         entries = []
-        for outcome, (first_message,) in page.outcomes:
-            if entry := _entry(source, outcome, first_message):
+        for outcome, (first_message, given) in page.outcomes:
+            if entry := _entry(source, outcome, first_message, given):
                 entry.after = outcome["number"]
                 entries.append(entry)
         if entries:
-            source.fill(entries, retrying=retrying, callback=callback)
+            source.fill(entries, retrying=retrying, callbacks=callbacks)
             count += len(entries)
     if count:
         source.fill(retrying=0)
     return count
 
 
-def _entry(source: Source, outcome: runs.Record, first_message: bytes) -> runs.Entry | None:
+def _entry(
+    source: Source, outcome: runs.Record, first_message: bytes, given: bytes
+) -> runs.Entry | None:
     store, run_id, index = source.store, source.run_id, outcome["index"]
     if "split" not in outcome:
-        return source.retry_item(index, outcome["stage"], first_message) if first_message else None
+        if not first_message:
+            return None
+        return source.retry_item(index, outcome["stage"], first_message, given)
     failures = enumerate(parts.failed_parts(store, run_id, outcome["split"]), 1)
     unstored = (
         parts.Part(position, failure["part"], source.retry_part(failure["stage"], message))
@@ -97,7 +101,9 @@ class _StoredStages:
     def fill(self, entries: Sequence[runs.Entry] = (), **changes: Any) -> runs.Record:
         return runs.fill(self.store, self.run_id, entries, **changes)
 
-    def retry_item(self, index: int, stage_number: int, first_message: bytes) -> runs.Entry | None:
+    def retry_item(
+        self, index: int, stage_number: int, first_message: bytes, given: bytes
+    ) -> runs.Entry | None:
         # An eager run stores only the stage's input, and no message.
         if Step.of(envelope.unpack(first_message).headers) is None:
             return None
@@ -114,5 +120,6 @@ class _StoredStages:
         captured = Captured(packed, message.content_type, queue, self._is_amqp)
         return call_of(self._app, captured, Step.parse(message.headers))
 
-    def callback(self) -> None:
-        """The store still has the call of `on_complete`."""
+    def callbacks(self) -> dict[str, runs.Call]:
+        """The store still has them."""
+        return {}

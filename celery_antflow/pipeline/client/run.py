@@ -46,6 +46,8 @@ class Run:
         deadline = time.monotonic() + (math.inf if timeout is None else timeout)
         while True:
             run = yield from self._wait(deadline, Display(None) if progress else None)
+            if self._launcher.drops_values:
+                return []
             results = yield from self._results("input")
             # Results are missing if someone has retried failed items meanwhile; then wait again.
             if len(results) >= run.get("total", 0):

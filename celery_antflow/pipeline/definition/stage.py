@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal, NoReturn
 
@@ -10,6 +10,7 @@ from celery_antflow.errors import ConfigurationError
 from celery_antflow.limits import checks
 from celery_antflow.limits.call_limits import CallLimits
 from celery_antflow.limits.needs import check_name
+from celery_antflow.pipeline.definition import functions
 from celery_antflow.pipeline.definition.signatures import as_task, signature_of
 
 _BUFFERED_FOR_EACH_WORKER = 10
@@ -38,6 +39,16 @@ class Stage:
     fan_out: bool = False
     #: The first task gets the values of all the item's parts, in order.
     join: bool = False
+    #: With `join`: it runs even if parts have failed, and gets their exceptions as their values.
+    allow_failed_parts: bool = False
+    #: Each task gets a dict as its keyword arguments, and a list as its positional ones.
+    unpack_args: bool = False
+    #: Given the stage's input. If it returns True, that goes on unchanged and no task runs.
+    skip_if: Callable[[Any], Any] | None = None
+    #: Each is given the item's id, the value or error, and a dict of the item's fields.
+    on_success: Callable[[Any, Any, dict[str, Any]], Any] | None = None
+    on_failure: Callable[[Any, Any, dict[str, Any]], Any] | None = None
+    on_skip: Callable[[Any, Any, dict[str, Any]], Any] | None = None
     #: How many calls of one task may run at once, by the task's full or short name.
     task_concurrency_limits: Mapping[str, int] = field(default_factory=dict)
     call_concurrency: int | None = None
@@ -60,6 +71,7 @@ class Stage:
         self._check_flow()
         CallLimits.declare(f"stage {self.name!r}", **self.call_limits)
         self._check_retries()
+        self._check_functions()
         if self.queue is not None and not (isinstance(self.queue, str) and self.queue):
             self._refuse(f"queue must be the name of a Celery queue, not {self.queue!r}.")
         if not isinstance(self.tasks, (list, tuple)) or not self.tasks:
@@ -82,6 +94,14 @@ class Stage:
         given = {name: getattr(self, name) for name in names}
         return {name: value for name, value in given.items() if value != getattr(Stage, name)}
 
+    def function_names(self, pipeline: str, *options: str) -> dict[str, str]:
+        """Return the names by which workers find the functions that these options are set to."""
+        return {
+            option: str(functions.register(function, f"{option} of {pipeline}/{self.name}"))
+            for option in options
+            if (function := getattr(self, option)) is not None
+        }
+
     def signatures(self) -> list[Any]:
         """Return a fresh signature for each task. A shared task is the current app's."""
         return [signature_of(task) for task in self._tasks]
@@ -98,9 +118,16 @@ class Stage:
             self._refuse(f"{option} must be a whole number, 1 or more, not {value!r}.")
 
     def _check_flow(self) -> None:
-        for option in ("fan_out", "join"):
+        for option in ("fan_out", "join", "allow_failed_parts", "unpack_args"):
             if not isinstance(value := getattr(self, option), bool):
                 self._refuse(f"{option} must be True or False, not {value!r}.")
+        if self.allow_failed_parts and not self.join:
+            self._refuse("allow_failed_parts=True needs join=True.")
+        if self.allow_failed_parts and (self.unpack_args or self.skip_if):
+            self._refuse(
+                "allow_failed_parts=True cannot go with unpack_args or skip_if, since its first "
+                "task must get the list."
+            )
         if self.reserve and not self.pull:
             self._refuse("reserve=True needs pull=True.")
         if self.queue_capacity is None:
@@ -123,6 +150,14 @@ class Stage:
             self._refuse("task_attempts needs retry='per_task'; or set stage_attempts.")
         if self.retry == "per_stage" and self.pull:
             self._refuse("pull=True cannot go with retry='per_stage'; use task_attempts.")
+
+    def _check_functions(self) -> None:
+        for option in functions.OPTIONS:
+            if (function := getattr(self, option)) is None:
+                continue
+            if isinstance(function, dict) or not callable(function):  # A signature is both.
+                self._refuse(f"{option} must be a function, not {function!r}.")
+            functions.register(function)
 
     def _as_task(self, task: object) -> Any:
         try:

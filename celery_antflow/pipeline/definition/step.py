@@ -14,10 +14,11 @@ from celery_antflow.limits.call_limits import CallLimits
 from celery_antflow.limits.needs import Need
 from celery_antflow.send.headers import STAGE_HEADER
 
-SPLIT_TASK, JOIN_TASK = "celery_antflow.split", "celery_antflow.join"
-
-#: Whether a step is one of the user's tasks, or one of the two that split an item and join it.
-Role = Literal["task", "split", "join"]
+#: A step is one of the user's tasks, or one of ours: it splits an item, joins it, asks a stage's
+#: `skip_if`, or calls its `on_success` or `on_failure`.
+Role = Literal["task", "split", "join", "skip_if", "on_success", "on_failure"]
+#: Returns its argument. It stands in for a task that raised `Done`, and for a skipped last link.
+PASS_TASK = "celery_antflow.pass"
 
 #: Stored headers may also say 2, which is read in the same way.
 _FORMAT = 1
@@ -56,11 +57,28 @@ class Step:
     value_serializer: str | None = None
     #: The run takes the step's value to a later step, so the result backend need not have it.
     skips_backend: bool = False
+    #: Nobody will read the item's value, so the run does not keep it.
+    drops_value: bool = False
+    is_last: bool = False
+    allows_failed_parts: bool = False
+    #: The stage's functions that this step calls: the name of each, by its option.
+    functions: dict[str, str] = field(default_factory=dict)
+    #: For "skip_if": the number of the step at which a skipped item goes on.
+    skips_to: int = 0
 
     @staticmethod
     def of(headers: Mapping[str, Any] | None) -> Step | None:
         header = (headers or {}).get(STAGE_HEADER)
         return None if header is None else _parse(str(header))
+
+    @staticmethod
+    def of_request(request: Any) -> Step | None:
+        """Return the step that a task runs, given its `request`."""
+        return Step.of(request.headers if request.is_eager else vars(request))
+
+    @staticmethod
+    def of_link(signature: Mapping[str, Any]) -> Step | None:
+        return Step.of((signature.get("options") or {}).get("headers"))
 
     @staticmethod
     def parse(headers: Mapping[str, Any]) -> Step:
@@ -120,6 +138,11 @@ class Step:
     @functools.cached_property
     def buffer(self) -> Need | None:
         return Need("buffer", self.label, self.capacity) if self.capacity else None
+
+
+def own_task(role: Role) -> str:
+    """Return the name of our task for a step with this role."""
+    return f"celery_antflow.{role}"
 
 
 class Link(NamedTuple):

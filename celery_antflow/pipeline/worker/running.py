@@ -48,6 +48,8 @@ class RunningStep:
     def report(self, report: Mapping[str, Any], message: bytes = b"", payload: bytes = b"") -> bool:
         """Tell the store what follows the step. Returns whether a failure will be tried again."""
         store = store_for(self.app)
+        if self.request.antflow_has_skipped:
+            report = {**report, "skipped": True}
         is_repeated = self.through_outage(
             lambda: runs.report_step(store, self.owner, report, message, payload)
         )

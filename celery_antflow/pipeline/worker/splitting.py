@@ -82,6 +82,11 @@ def join(task: Task, _: object) -> list[Any]:
         if (page := running.through_outage(attempt)) is None:
             # Another worker has taken this call over, and has joined the parts already.
             raise Ignore
-        values += (payloads.decode(task.app, payload) for payload in page.payloads)
+        failures = {failure["part"]: failure for failure in page.failures}
+        for number, payload in enumerate(page.payloads, len(values) + 1):
+            if number in failures:
+                values.append(payloads.failed_part(failures[number], payload))
+            else:
+                values.append(payloads.decode(task.app, payload))
         if len(values) >= page.total:
             return values

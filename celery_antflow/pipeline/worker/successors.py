@@ -22,30 +22,40 @@ from kombu.exceptions import EncodeError
 from celery_antflow.compat import wrapping
 from celery_antflow.errors import ConfigurationError
 from celery_antflow.pipeline import payloads
+from celery_antflow.pipeline.definition.done import Done
 from celery_antflow.pipeline.definition.step import Step
+from celery_antflow.pipeline.definition.unpacking import SPREAD_HEADER
 from celery_antflow.pipeline.step_calls import call_of
+from celery_antflow.pipeline.worker.applying import prepare_request
 from celery_antflow.pipeline.worker.running import RunningStep, running_step, running_steps
+from celery_antflow.pipeline.worker.skipping import replace_after_done
 from celery_antflow.send.capture import Catcher
 from celery_antflow.send.headers import STAGE_HEADER
 
 
 @functools.cache
 def hand_over_steps() -> None:
-    wrapping.declare_request_field(STAGE_HEADER)
+    for name in (STAGE_HEADER, SPREAD_HEADER, "antflow_has_skipped", "antflow_subject"):
+        wrapping.declare_request_field(name)
     signals.task_prerun.connect(_on_start)
     signals.task_postrun.connect(_on_end)
     wrapping.wrap_handle_error_state(_reporting_errors)
     wrapping.wrap_on_failure(_diverting_retry_of_lost_process)
 
 
-def _on_start(task: Any, **_: object) -> None:
+def _on_start(task: Any, args: Any, **_: object) -> None:
     request = task.request
-    step = Step.of(request.headers if request.is_eager else vars(request))
-    if step is None:
+    if (step := Step.of_request(request)) is None:
         return
     request.antflow_call_limits = step.limits_inside
-    if not request.is_eager and request.antflow_permit is not None:
+    if request.is_eager:
+        prepare_request(request, step)
+    elif request.antflow_permit is not None:
         _watch(RunningStep(task.app, request, step))
+    if step.allows_failed_parts and step.role == "task" and args and isinstance(args[0], list):
+        # The task gets exceptions, and a retry must send what stood for them.
+        request.args = [list(args[0]), *args[1:]]
+        args[0][:] = payloads.with_errors(task.app, args[0])
 
 
 def _watch(running: RunningStep) -> None:
@@ -58,16 +68,18 @@ def _on_end(task: Any, state: str | None, retval: Any, **_: object) -> None:
     running = running_step(task.request) if running_steps else None
     if running is None:
         return
-    del running_steps[running.last_task_id]
-    # Nothing followed, so this was the last step, or one that has cut its chain short.
-    if state == states.SUCCESS and running.step.in_run and not running.has_reported:
-        serializer = running.step.value_serializer or running.app.conf.result_serializer
-        try:
-            payload = payloads.encode(retval, serializer)
-        except Exception as error:
-            running.report_error(error)
-        else:
+    try:
+        if isinstance(retval, Done):
+            replace_after_done(running, retval.value)
+        elif state == states.SUCCESS and running.step.in_run and not running.has_reported:
+            # Nothing followed, so this was the last step, or one that has cut its chain short.
+            serializer = running.step.value_serializer or running.app.conf.result_serializer
+            payload = b"" if running.step.drops_value else payloads.encode(retval, serializer)
             running.report({"succeeded": True}, payload=payload)
+    except Exception as error:  # The value cannot be serialized, or is too long.
+        running.report_error(error)
+    finally:
+        del running_steps[running.last_task_id]
 
 
 def _reporting_errors(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -116,7 +128,7 @@ def _diverting_successors(send: Callable[..., Any]) -> Callable[..., Any]:
             return send(producer, name, message, **options)
         running, step = found
         options["headers"] = {**(options.get("headers") or {}), STAGE_HEADER: step.header}
-        if step.role == "split":
+        if step.role in ("split", "on_success"):
             # No route of the user's names this task, and the queue of the last one has a worker.
             options.update(queue=running.queue, exchange=None, routing_key=None)
         catcher = Catcher(running.app, producer.connection)
@@ -149,15 +161,16 @@ def _step_continued_by(
     # An earlier task of a replacement carries the last one in its chain.
     if running := _ended_by(embedded["chain"] or ()):
         return running, dataclasses.replace(running.step, last_task_id=running.last_task_id)
-    # Otherwise it may be the chain's next link.
+    # Otherwise it may be a later link of the chain.
     step, running = Step.of(headers), running_steps.get(message.headers["parent_id"])
-    if step and running and (step.pipeline, step.number - 1) == _position(running.step):
+    if (
+        step
+        and running
+        and step.pipeline == running.step.pipeline
+        and step.number > running.step.number
+    ):
         return running, step
     return None
-
-
-def _position(step: Step) -> tuple[str, int]:
-    return step.pipeline, step.number
 
 
 def _links_of(signature: Mapping[str, Any]) -> list[Mapping[str, Any]]:

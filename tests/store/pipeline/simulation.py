@@ -9,7 +9,8 @@ import itertools
 from celery import Celery
 
 from celery_antflow import Stage
-from celery_antflow.pipeline.definition.builder import build_links, stage_records
+from celery_antflow.pipeline.definition.builder import build_links, failure_link, stage_records
+from celery_antflow.pipeline.definition.item_keys import ItemKeys
 from celery_antflow.pipeline.results import stats_of
 from celery_antflow.pipeline.step_calls import add_step, place_record
 from celery_antflow.store import parts, runs
@@ -24,24 +25,50 @@ def stage(name, workers, tasks=1, **options):
 
 
 class Simulation:
-    """`parts_of(index)` says into how many parts an item splits. `fails(item)` fails a step."""
+    """`parts_of(index)` says into how many parts an item splits. `fails(item)` fails a step.
 
-    def __init__(self, rig, stages, monkeypatch, *, parts_of, fails=lambda _: False, is_late=True):
+    `ends_early(item)` has a step raise `Done`. Other options are the pipeline's, and its item is
+    its own index.
+    """
+
+    def __init__(
+        self,
+        rig,
+        stages,
+        monkeypatch,
+        *,
+        parts_of,
+        fails=lambda _: False,
+        ends_early=lambda _: False,
+        **options,
+    ):
         monkeypatch.setattr(rig_module, "message_of", lambda call_id: MESSAGE)
         self.rig, self.store, self.stages = rig, rig.store, stages
-        self.parts_of, self.fails, self.is_late = parts_of, fails, is_late
+        self.parts_of, self.fails, self.ends_early = parts_of, fails, ends_early
+        self.keys = ItemKeys("p", stages, **options)
         self.steps = [link.step for link in build_links(_app, "p", stages, in_run=True)]
         #: How often each (item, part or None, step's number) has succeeded.
         self.successes = collections.Counter()
         #: By item: the values that each of its joins read.
         self.joined = collections.defaultdict(list)
+        #: The run and item of each step that was performed; the item of each `on_failure`.
+        self.performed, self.notices = [], []
         self._serial = itertools.count()
 
-    def submit(self, count):
-        opening = {"id": "r", "pipeline": "p", "tag": "t" * 20, "keep": 10**9}
+    def submit(self, count, run_id="r", first=0):
+        """The items are the numbers from `first` on."""
+        opening = {"id": run_id, "pipeline": "p", "tag": run_id * 20, "keep": 10**9}
         opening["stages"] = stage_records(self.stages)
-        entries = [self._entry(index, self.steps[0]) for index in range(count)]
-        runs.fill(self.store, "r", entries, open=opening, seal=True)
+        notices = {}
+        for number, each in enumerate(self.stages, 1):
+            if each.on_failure:
+                step, _ = failure_link(_app, each, self._first_step(number))
+                notices[f"failure{number}"] = runs.Call(self._call(step, step), MESSAGE)
+        runs.fill(self.store, run_id, open={**opening, "held": True}, callbacks=notices)
+        entries = (self._entry(index, self.steps[0], first + index) for index in range(count))
+        for batch in runs.batches(entries):
+            runs.fill(self.store, run_id, batch)
+        runs.fill(self.store, run_id, seal=True)
 
     def stats(self):
         return stats_of(runs.require(self.store, "r").run)
@@ -56,7 +83,7 @@ class Simulation:
         return {field.decode().partition(":")[0] for field in fields}
 
     def holders(self, kind, name):
-        return self.store.client.scard(self.store.key(f"holders:{kind}:p/{name}"))
+        return self.store.client.zcard(self.store.key(f"holders:{kind}:p/{name}"))
 
     def perform(self, worker, call_id):
         """Do what the process that runs the call would, short of leaving."""
@@ -66,12 +93,20 @@ class Simulation:
         step = self.steps[item["step"] - 1]
         owner = {"id": call_id, "token": worker.running[call_id]["token"]}
         index, part = self.position_of(item)
+        if "failure" in item:
+            assert runs.read_item(self.store, call_id).number == index
+            self.notices.append(index)
+            runs.report_step(self.store, owner, {"succeeded": True}, b"", b"")
+            return
+        self.performed.append((item.get("part", item)["run"], index))
         if self.fails(item):
             error = {"type": "ValueError", "message": f"{index}/{part}"}
             runs.report_step(self.store, owner, {"error": error}, b"", b"")
             return
         self.successes[index, part, step.number] += 1
         following = self.steps[step.number] if step.number < len(self.steps) else None
+        if step.role == "task" and self.ends_early(item):
+            following = None
         if step.role == "join":
             self.joined[index].append(self._values(call_id))
         if step.role == "split" and following and following.of_parts:
@@ -144,15 +179,16 @@ class Simulation:
         tasks = (step for step in self.steps if step.role == "task")
         return next(step for step in tasks if step.stage_number == stage_number)
 
-    def _entry(self, index, step):
-        return runs.Entry(index, call=self._call(step, None), message=MESSAGE)
+    def _entry(self, index, step, item=None):
+        call = self._call(step, None)
+        if keys := self.keys.record(self.keys.plan(index if item is None else item)):
+            call["item"]["keys"] = keys
+        return runs.Entry(index, call=call, message=MESSAGE)
 
     def _part(self, position, number, step, after):
         return parts.Part(position, number, runs.Call(self._call(step, after), MESSAGE))
 
     def _call(self, step, after):
-        record = rig_module.call(
-            f"c{next(self._serial)}", acks_late=self.is_late or step.role != "task"
-        )
+        record = rig_module.call(f"c{next(self._serial)}", acks_late=True)
         add_step(record, step, after)
         return record

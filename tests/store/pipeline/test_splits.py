@@ -4,6 +4,7 @@ import random
 
 import pytest
 
+from celery_antflow import Fair
 from celery_antflow.store import runs
 from tests.store.conftest import (  # noqa: F401
     make_rig,
@@ -21,7 +22,7 @@ def simulate(redis_rig, monkeypatch):  # noqa: F811
     return lambda stages, **options: Simulation(redis_rig, stages, monkeypatch, **options)
 
 
-def random_stages(rng):
+def random_stages(rng, *, forgiving=False):
     """Return up to two splits, with narrow stages before, inside and after them."""
     roles = [{}] * rng.randint(0, 2)
     for _ in range(rng.choice([1, 1, 2])):
@@ -40,6 +41,8 @@ def random_stages(rng):
             task_attempts=rng.choice([1, 1, 2]),
             **(rng.choice(flows) if n else {}),
             **role,
+            on_failure=print if forgiving and rng.random() < 0.4 else None,
+            allow_failed_parts=forgiving and "join" in role and rng.random() < 0.4,
         )
         for n, role in enumerate(roles)
     ]
@@ -74,7 +77,7 @@ def assert_ends_clean(simulation):
     assert stats.is_done, f"stuck: {stats}"
     for each in stats.stages.values():
         assert each.waiting == each.running == each.snoozed == 0
-        assert each.succeeded + each.failed + each.cancelled == each.total
+        assert each.succeeded + each.skipped + each.failed + each.cancelled == each.total
     simulation.rig.assert_ends_clean()
 
 
@@ -96,7 +99,6 @@ def test_any_mix_of_flows_finishes_through_failures_and_lost_workers(simulate, s
         simulation.retry_failed()
         run_at_random(simulation, rng)
 
-    assert_ends_clean(simulation)
     assert stats.succeeded == len(counts)
     joins = sum(step.role == "join" for step in simulation.steps)
     for index, count in enumerate(counts):
@@ -105,6 +107,45 @@ def test_any_mix_of_flows_finishes_through_failures_and_lost_workers(simulate, s
     last_steps = {step.stage_number: step.number for step in simulation.steps}.values()
     assert {n for (_, _, step), n in simulation.successes.items() if step in last_steps} == {1}
     assert simulation.kept_fields() == {"outcome", "payload"}
+    assert_ends_clean(simulation)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_any_mix_of_keys_and_flows_finishes_and_keeps_each_mutex_in_order(simulate, seed):
+    rng = random.Random(seed)
+    counts, chance = [rng.choice([0, 1, 2, 4]) for _ in range(6)], rng.choice([0, 0.1])
+    policy = rng.choice([None, "wait", "wait", "skip", "latest", "replace"])
+    options = {"mutex": lambda item: f"m{item % 2}", "on_conflict": policy} if policy else {}
+    if not policy or rng.random() < 0.6:
+        options["fair"] = Fair(lambda item: item % 3)
+    simulation = simulate(
+        random_stages(rng, forgiving=True),
+        parts_of=counts.__getitem__,
+        fails=lambda _: rng.random() < chance,
+        ends_early=lambda _: rng.random() < 0.05,
+        **options,
+    )
+    for _ in range(2):
+        simulation.rig.worker(slots=rng.randint(1, 4))
+    simulation.submit(len(counts))
+    run_at_random(simulation, rng, cancel_after=rng.choice([None, None, rng.randint(1, 30)]))
+    for key in (0, 1) if policy else ():
+        steps = [index for _, index in simulation.performed if index % 2 == key]
+        assert steps == sorted(steps)
+    while (stats := simulation.stats()).failed:
+        assert stats.is_done, f"stuck: {stats}"
+        chance /= 2
+        simulation.retry_failed()
+        run_at_random(simulation, rng)
+
+    assert simulation.kept_fields() <= {"outcome", "payload", "call", "resume"}
+    dropped = [each["index"] for each in simulation.outcomes() if "fate" in each]
+    # Of each key, the first item is never skipped, and the last is never superseded.
+    assert not set(dropped) & {"skip": {0, 1}, "wait": set(range(6))}.get(policy, {4, 5})
+    for key in (0, 1) if policy in ("latest", "replace") else ():
+        steps = [index for _, index in simulation.performed if index % 2 == key]
+        assert steps == sorted(steps)
+    assert_ends_clean(simulation)
 
 
 @pytest.mark.parametrize("seed", range(25))
@@ -116,10 +157,10 @@ def test_a_cancel_at_any_moment_ends_every_item(simulate, seed):
     simulation.rig.worker(slots=rng.randint(1, 6))
     simulation.submit(4)
     run_at_random(simulation, rng, cancel_after=rng.randint(1, 40))
-    assert_ends_clean(simulation)
     assert len(simulation.outcomes()) == 4
     if not simulation.stats().failed:
         assert simulation.kept_fields() <= {"outcome", "payload"}
+    assert_ends_clean(simulation)
 
 
 def finish_steps(simulation, worker, stage_number):

@@ -137,11 +137,6 @@ def test_a_key_that_cannot_be_computed_fails_its_item_until_it_can(site, tasks, 
     assert [result.value for result in run.results(timeout=30)] == [0, 1, 2]
 
 
-def test_a_task_can_end_its_item_early_by_clearing_its_chain(site, tasks):
-    (result,) = three_stages(tasks, [tasks.misbehave]).run(["stop"])
-    assert (result.value, site.spans("after")) == ("stop", [])
-
-
 @pytest.mark.parametrize(("by", "value"), [("task", 101), ("chain", 1101)])
 def test_a_task_that_replaces_itself_stays_in_the_pipeline(site, tasks, by, value):
     results = three_stages(tasks, [tasks.replacing.s(by)]).run([1, 1])
@@ -175,3 +170,13 @@ def test_a_result_past_the_bound_on_messages_fails_its_item(tasks):
 def test_run_inside_a_forked_task_is_refused(tasks):
     (result,) = around(tasks.nested, queue="forked").run([1])
     assert "Use submit()" in str(result.error)
+
+
+def test_a_wait_timeout_does_not_count_the_wait_for_a_place(site, tasks):
+    held = Pipeline([Stage("s", 1, [tasks.step.s(wait_for="go")])], name="shared").submit([0])
+    site.wait_for_spans(1, "step")
+    run = Pipeline([Stage("s", 1, [tasks.impatient])], name="shared").submit([1])
+    with pytest.raises(WaitTimeout, match="is not done"):
+        run.results(timeout=0.6)
+    latch().open()
+    assert [each.results(timeout=30)[0].value for each in (held, run)] == [0, 1]

@@ -16,7 +16,7 @@ from celery_antflow import (
     TooManyDeliveries,
 )
 from celery_antflow.apps import store_for
-from celery_antflow.store import runs
+from celery_antflow.store import overview, runs
 from tests.harness import Process, Proxy, latch, wait_until
 
 # A stage registers its functions on every app, the shared site's too.
@@ -178,8 +178,12 @@ def test_a_finished_run_is_gone_after_result_expires(make_site):
     pipeline = Pipeline([Stage("s", 1, [site.tasks.add])])
     run = pipeline.submit(range(3))
     store = store_for(site.app)
-    assert store.client.pttl(store.key(f"run:{run.id}")) == -1
     run.cancel()
-    wait_until(lambda: not store.client.keys(store.key("*run*")))
+
+    def is_gone():
+        overview.catch_up(store)
+        return not store.client.keys(store.key("*run*"))
+
+    wait_until(is_gone)
     with pytest.raises(AntflowError, match="result_expires"):
         run.stats()

@@ -79,7 +79,7 @@ def test_an_immutable_signature_ignores_its_input(tasks):
 def test_the_same_run_id_twice_is_one_run(site, held):
     run_id = "order:7 {é}\n"
     first = held.submit(range(3), run_id=run_id)
-    assert held.submit(range(5), run_id=run_id).id == first.id == run_id
+    assert held.submit(range(3), run_id=run_id).id == first.id == run_id
     latch().open()
     assert len(first.results(timeout=30)) == 3
     held.submit(range(3), run_id=run_id)

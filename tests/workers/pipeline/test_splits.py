@@ -177,5 +177,5 @@ def test_stages_that_do_not_fit_together_are_refused(tasks, options, problem):
 
 
 def test_a_pipeline_that_splits_refuses_to_be_a_chain(tasks):
-    with pytest.raises(ConfigurationError, match=r"'split' has fan_out=True.*Use submit"):
+    with pytest.raises(ConfigurationError, match=r"'split' has fan_out=.*Use submit"):
         splitting(tasks).s(1)

@@ -10,7 +10,8 @@ local PARTS, CHECKED_AT_ONCE = 'parts', 32
 
 function Parts.track(tx, call)
   local item = call.item
-  tx:run('HSET', PARTS, call.id, cjson.encode({part = item.part, stage = item.stage, counted = item.counted}))
+  local known = {part = item.part, stage = item.stage, counted = item.counted}
+  tx:run('HSET', PARTS, call.id, cjson.encode(known))
 end
 
 function Parts.forget(tx, call_id) tx:run('HDEL', PARTS, call_id) end

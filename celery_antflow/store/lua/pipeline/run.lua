@@ -1,7 +1,4 @@
--- A pipeline's run: its counts, the backlog of items that have not entered, and their outcomes.
---
--- One item of the backlog at a time is *entering*, and stands in its stage's line. Once that item
--- has a place, the next one enters. So runs take turns, and a large run makes no long line.
+-- A pipeline's run: its counts, and the outcomes of its items.
 --
 -- The client that opens a run gives:
 --   pipeline, tag  the pipeline's name; the tag by which a cancel finds the run's calls
@@ -15,7 +12,8 @@
 --   sealed         all of the input is stored
 --   attended       until then: when the client counts as gone, unless it is heard from again
 --   retrying       until when a client may be putting more failed items back
---   entering       one of its items is entering
+--   entering       the next item of its backlog waits for one that is entering
+--   has_mutexes    its backlog enters only after those of the pipeline's earlier runs
 --   endings        how many outcomes have been recorded; each outcome's `number` comes from it
 --   completed      `on_complete` has been called since the run last became done
 --   news           the id of the entry in `run-news`, from which a client waits for the next change
@@ -28,8 +26,11 @@ local Util = require('base.util')
 local Arrival = require('core.arrival')
 local Call = require('core.call')
 local Leaving = require('core.leaving')
+local Limit = require('core.limit')
 local Timer = require('core.timer')
-local Item = require('pipeline.item')
+local Conflict = require('policies.conflict')
+local Backlog = require('pipeline.backlog')
+local Keys = require('pipeline.keys')
 local Split = require('pipeline.split')
 local Routes = require('workers.routes')
 
@@ -95,6 +96,18 @@ function Run.is_done(tx, run)
   return run.sealed or (run.attended or 0) <= tx.now
 end
 
+-- Returns a new call of the callback with this name, and its message. Nil if the run has none.
+function Run.callback(tx, run, name)
+  local stored = Run.get(tx, run, 'call', name)
+  if not stored then return nil end
+  local call, number = cjson.decode(stored), tx:next_number()
+  -- Each needs a task id of its own, since workers tell their running tasks apart by it.
+  local task_id = call.task_id:sub(1, -13) .. number:sub(-12)
+  local message = Run.get(tx, run, 'resume', name):gsub((call.task_id:gsub('%p', '%%%0')), task_id)
+  call.id, call.task_id, call.tags = call.id .. '.' .. number, task_id, nil
+  return call, message
+end
+
 -- Enters the call of `on_complete`, once each time that the run becomes done. True if it just has.
 function Run.complete(tx, run)
   if run.completed or not (run.sealed and Run.is_done(tx, run)) then return false end
@@ -118,8 +131,10 @@ local function count_outcome(tx, run, outcome, amount)
 end
 
 -- `outcome` has state (succeeded, failed or cancelled) and stage. A failure has error or fate, and
--- `split` if the item's parts are kept for a retry.
-function Run.record(tx, run, index, outcome, payload, resume)
+-- `split` if the item's parts are kept for a retry. It also keeps the item's `keys`.
+function Run.record(tx, run, index, outcome, payload, resume, keys)
+  Keys.on_end(tx, run, keys, outcome.state == 'failed')
+  outcome.keys = outcome.state == 'failed' and keys or nil
   run.endings = tx:run('RPUSH', Run.key(run, 'run-ended'), index)
   outcome.number = run.endings
   Run.set(tx, run, 'outcome', index, cjson.encode(outcome))
@@ -154,61 +169,9 @@ function Run.defer(tx, feed, record)
   tx.to_feed[#tx.to_feed + 1] = {feed, record}
 end
 
-function Run.feed_soon(tx, run) Run.defer(tx, Run.feed, run) end
-
--- Adds an item to the backlog.
-function Run.queue(tx, run, index, call, message)
-  call.item.run, call.item.index, call.item.queued = run.id, index, math.floor(tx.now)
-  Run.set(tx, run, 'call', index, cjson.encode(call))
-  Run.set(tx, run, 'resume', index, message)
-  tx:run('RPUSH', Run.key(run, 'run-backlog'), index)
-  add(run, 'unplaced', 1)
-  Run.count(tx, run, call.item.stage, 'waiting', 1)
-  Run.note_route(run, call.item.stage, call.route)
-end
-
--- The item that was entering has a place, or has ended.
-function Run.on_entered(tx, run)
-  run.entering, run.has_news = nil, run.has_news or (run.streamed and not run.sealed)
-  add(run, 'unplaced', -1)
-  Run.touch(tx, run)
-  Run.feed_soon(tx, run)
-end
-
--- A call's ETA and expiry are stored as durations, which must shrink by its time in a backlog.
-function Run.deduct_time_queued(tx, call)
-  local waited = tx.now - call.item.queued
-  if call.timeout_fate == 'expired' then
-    call.timeout = math.max(0, call.timeout - math.max(0, waited - (call.delay or 0)))
-  end
-  call.delay = call.delay and call.delay > waited and call.delay - waited or nil
-  call.item.queued = nil
-end
-
--- Lets the next item of the backlog enter, or cancels that item if the run is stopped.
-function Run.feed(tx, run)
-  if run.entering or not run.unplaced or (run.held and not run.stopped) then return end
-  if not tx:spend() then return Timer.resume(tx, 'feed', run.id) end
-  local index = tonumber(tx:run('LPOP', Run.key(run, 'run-backlog')))
-  local call, message = cjson.decode(Run.get(tx, run, 'call', index)), Run.get(tx, run, 'resume', index)
-  Run.set(tx, run, 'call', index, nil)
-  Run.set(tx, run, 'resume', index, nil)
-  if run.stopped then
-    Run.count(tx, run, call.item.stage, 'waiting', -1)
-    Run.record(tx, run, index, {state = 'cancelled', stage = call.item.stage})
-    Run.on_entered(tx, run)
-    return Run.complete(tx, run)
-  end
-  Run.deduct_time_queued(tx, call)
-  call.item.is_entering, call.item.counted = true, 'waiting'
-  run.entering = true
-  Run.touch(tx, run)
-  Item.enter(tx, run, call, message)
-end
-
 function Run.resume_feeding(tx, run_id)
   local run = Run.find(tx, run_id)
-  if run then Run.feed_soon(tx, run) end
+  if run then Backlog.feed_soon(tx, run) end
 end
 
 function Run.feed_all(tx)
@@ -218,16 +181,28 @@ function Run.feed_all(tx)
   return true
 end
 
--- Drops the calls of a stopped run, from the call `after` on. Running calls finish first.
-function Run.sweep(tx, run_id, after)
+local function cancel(tx, call, run)
+  if run.stopped == 'all' or not (call.item.begun or call.token) then
+    Leaving.revoke(tx, call, 'revoked')
+  end
+end
+
+local function supersede(tx, call)
+  local keys = call.item.keys
+  if not Keys.is_superseded(tx, keys, call) then return end
+  if call.state == 'running' then return Conflict.stop(tx, call) end
+  Leaving.drop(tx, call, 'superseded', Limit.find(tx, keys.mutex.id))
+end
+
+-- Drops the calls of a stopped run, from the call `after` on. Running calls finish first. Given the
+-- `tag` of a mutex, it ends the calls of the items that a newer one has superseded instead.
+function Run.sweep(tx, run_id, after, tag)
   local run = Run.find(tx, run_id)
-  while run and run.stopped do
-    local call = Call.tagged(tx, run.tag, 1, after)[1]
+  while tag or (run and run.stopped) do
+    local call = Call.tagged(tx, tag or run.tag, 1, after)[1]
     if not call then return end
-    if not tx:spend() then return Timer.resume(tx, 'sweep', run_id, after) end
-    if call.item and (run.stopped == 'all' or not (call.item.begun or call.token)) then
-      Leaving.revoke(tx, call, 'revoked')
-    end
+    if not tx:spend() then return Timer.resume(tx, 'sweep', run_id, after, tag) end
+    if call.item then Call.attempt(tx, call, tag and supersede or cancel, run) end
     after = call.id
   end
 end
@@ -244,13 +219,14 @@ function Run.describe(tx, run)
       failed = stage.failed, cancelled = stage.cancelled, unstaffed = unstaffed,
       of_parts = stage.of_parts, implicit = stage.implicit, parts_done = stage.parts_done,
       in_parts = stage.in_parts, ended_in_parts = stage.ended_in_parts,
+      skipped = stage.skipped, items_skipped = stage.items_skipped,
     }
   end
   return {
     id = run.id, pipeline = run.pipeline, started = run.started, stages = stages,
     total = run.total, succeeded = run.succeeded, failed = run.failed, cancelled = run.cancelled,
-    unplaced = run.unplaced, sealed = run.sealed, stopped = run.stopped, done = Run.is_done(tx, run),
-    news = run.news, endings = run.endings or 0,
+    unplaced = run.unplaced, sealed = run.sealed, stopped = run.stopped,
+    done = Run.is_done(tx, run), news = run.news, endings = run.endings or 0,
   }
 end
 

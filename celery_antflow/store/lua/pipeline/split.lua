@@ -12,17 +12,19 @@
 --   unended            how many of the queue's parts have not ended
 --   waiting, failures  by stage: how many parts are still queued, and how many have failed
 --   failed, failure    how many have failed in all, and the outcome of the one that comes first
---   needs, place       the item's places, and the id of the one in the splitting stage
+--   needs, place       the item's places, and the id of the one that it keeps only for its queue
+--   keys               the item's mutex and tenant; see keys.lua
 --   join               the record of the call that fetches the values
 --   entering           the position in the queue of the part that is entering
 --   cancelled          the stage at which a part was first cancelled
---   is_open            its parts are under way; not while they are stored, nor after they have ended
+--   is_open            its parts are under way: all are stored, and not all have ended
 --
 -- Fields of the run's items, where n is `<key>.<number>`:
 --   split:<key>, join:<key>, error:<key>  the record, the join's message, the first failure's error
 --   call:n, resume:n                      the record and the message of the nth part in the queue
 --   failure:n, entry:n                    the nth failure, and the message that began its stage
 --   value:n                               the value of part n
+-- If the join `allows_failures`, a failed part n has its error in value:n, and a failure:n.
 --
 -- A part's call has `item.part` in place of `item.run`:
 --   run, split, number  the run's id, the split's key, and its position in the item's list
@@ -33,7 +35,9 @@ local Util = require('base.util')
 local Call = require('core.call')
 local Permits = require('core.permits')
 local Timer = require('core.timer')
+local Backlog = require('pipeline.backlog')
 local Item = require('pipeline.item')
+local Keys = require('pipeline.keys')
 local Run = require('pipeline.run')
 
 local add = Util.add
@@ -71,6 +75,7 @@ function Split.prepare(tx, run, call, count)
   local split = {
     id = holder_id(run.id, item.splitting), run = run.id, key = item.splitting, count = count,
     index = item.index, stage = item.stage, name = call.name, task_id = call.task_id,
+    keys = item.keys,
   }
   tx.splits, tx.changed_splits = tx.splits or {}, tx.changed_splits or {}
   tx.splits[split.id] = split
@@ -114,6 +119,7 @@ end
 -- Returns a need for the same place as `need`, with these other `fields`.
 local function place_like(need, fields)
   fields.id, fields.family, fields.size, fields.place = need.id, need.family, need.size, true
+  fields.ordered = need.ordered
   return fields
 end
 
@@ -123,23 +129,23 @@ local function enter_join(tx, run, split, last)
   local item = call.item
   call.id = call.id .. '.' .. tx:next_number()
   item.run, item.index, item.begun, item.joining = run.id, split.index, true, split.key
-  local predecessor = split
-  if last and item.entrance then
+  item.keys = split.keys
+  local upstream = item.entrance and last and last.needs and Call.need_of(last, last.item.place)
+  if upstream then
     -- Like any item, it keeps an upstream place until the joining stage has room. Otherwise a slow
     -- join would not hold the stages before it back.
-    local upstream = Call.need_of(last, last.item.place)
     table.insert(call.needs, 1, place_like(upstream, {carry = true, until_held = item.entrance}))
-    predecessor = last
   end
-  Item.enter(tx, run, call, Run.get(tx, run, 'join', split.key), predecessor)
+  Item.enter(tx, run, call, Run.get(tx, run, 'join', split.key), upstream and last or split, split)
 end
 
 -- Every part has ended: the item goes on to the join, or it ends.
 local function conclude(tx, run, split, last)
-  local outcome = split.failure
-  if split.cancelled or run.stopped == 'all' then
-    outcome = {state = 'cancelled', stage = split.cancelled or split.join.item.stage}
-  end
+  -- With no parts, the call that has split the item may still have its mutex.
+  local outcome = Item.cancellation(tx, run, split.keys, split.count == 0 and last or split)
+    or split.cancelled and {state = 'cancelled'}
+  if outcome then outcome.stage = split.cancelled or split.join.item.stage end
+  outcome = outcome or split.failure
   Run.count(tx, run, split.stage, 'in_parts', -1)
   if not outcome then enter_join(tx, run, split, last) end
   Permits.release_all(tx, split)
@@ -150,10 +156,10 @@ local function conclude(tx, run, split, last)
   outcome.split_stage = split.stage
   if outcome.state == 'failed' then
     outcome.split, outcome.failed_parts = split.key, split.failed
-    Run.record(tx, run, split.index, outcome, Run.get(tx, run, 'error', split.key))
+    Run.record(tx, run, split.index, outcome, Run.get(tx, run, 'error', split.key), nil, split.keys)
   else
     Split.delete(tx, run, split.key)
-    Run.record(tx, run, split.index, outcome)
+    Run.record(tx, run, split.index, outcome, nil, nil, split.keys)
   end
   Run.complete(tx, run)
 end
@@ -177,7 +183,7 @@ local function enter_next_part(tx, run, split, predecessor)
   for _, field in ipairs({'call', 'failure', 'entry'}) do Run.set(tx, run, field, nth, nil) end
   local item = call.item
   add(split.waiting, tostring(item.stage), -1)
-  Run.deduct_time_queued(tx, call)
+  Backlog.deduct_time_queued(tx, call)
   -- If this script has done its share of work, the part enters as snoozed and a later script wakes
   -- it.
   if not (predecessor or tx:spend()) then call.delay = call.delay or 0 end
@@ -186,13 +192,18 @@ local function enter_next_part(tx, run, split, predecessor)
   -- and hands them over in `on_entered`.
   for i = #split.needs, 1, -1 do
     local need = split.needs[i]
-    if need.held ~= 'active' then table.insert(call.needs, 1, place_like(need, {until_held = split.id})) end
+    if need.held ~= 'active' then
+      table.insert(call.needs, 1, place_like(need, {until_held = split.id}))
+    end
   end
-  split.entering, item.part.is_entering, item.begun, item.counted = split.entered, true, true, 'waiting'
+  split.entering, item.part.is_entering = split.entered, true
+  item.begun, item.counted, item.keys = true, 'waiting', split.keys
   touch(tx, split)
   Item.enter(tx, run, call, message, predecessor)
   -- The first part inherits the places that were reserved for it, so no grant says that it is in.
-  if call.item and Call.need_of(call, item.place).held == 'active' then Split.on_entered(tx, call) end
+  if call.item and Call.need_of(call, item.place).held == 'active' then
+    Split.on_entered(tx, call)
+  end
 end
 
 local function cancel_queue(tx, run, split)
@@ -209,7 +220,7 @@ function Split.feed(tx, split)
   if split.entering or not split.is_open then return end
   local run = Run.find(tx, split.run)
   touch(tx, split)
-  if run.stopped == 'all' then cancel_queue(tx, run, split) end
+  if Item.cancellation(tx, run, split.keys, split) then cancel_queue(tx, run, split) end
   if split.entered < split.queued then return enter_next_part(tx, run, split) end
   if split.place then Permits.release(tx, split, table.remove(split.needs)) end
   split.place = nil
@@ -224,12 +235,28 @@ local function start_queue(tx, run, split, length, waiting)
   feed_soon(tx, split)
 end
 
+-- Under `fair`, the item gives up its place in the splitting stage at once, and keeps its `room`.
+local function add_own_places(split)
+  local keys, needs = split.keys, split.needs
+  if keys.room then
+    table.remove(needs)
+    split.place = nil
+  end
+  if keys.last_split == split.stage then
+    Keys.add_places({mutex = keys.mutex}, needs)
+    needs[#needs + 1], split.place = Util.copy(keys.room), keys.room.id
+  else
+    Keys.add_places(keys, needs, split.stage)
+  end
+end
+
 -- `call` has stored the parts, and is leaving. `opening` has count, join and needs: the places that
 -- the item keeps, with the one in the splitting stage last.
 function Split.open(tx, run, call, opening, join_message)
   local split = Split.prepare(tx, run, call, opening.count)
   call.item.splitting = nil
   split.join, split.needs, split.place = opening.join, opening.needs, call.item.place
+  if split.keys then add_own_places(split) end
   split.since, split.rank = math.floor(tx.now), call.rank
   Run.set(tx, run, 'join', split.key, join_message)
   local first_stage = tostring(split.stage + 1)
@@ -240,12 +267,16 @@ function Split.open(tx, run, call, opening, join_message)
   -- With no parts to do so, the call itself keeps the upstream place for a join that has to wait.
   if not (has_no_parts and split.join.item.entrance) then Permits.carry_over(tx, call, split) end
   if has_no_parts then conclude(tx, run, split, call)
-  elseif run.stopped ~= 'all' then enter_next_part(tx, run, split, call) end
+  elseif not Item.cancellation(tx, run, split.keys, split) then
+    enter_next_part(tx, run, split, call)
+  end
 end
 
 -- Starts the failed parts again. `Split.queue` has put the nth failure at position n.
 function Split.reopen(tx, run, split)
-  for stage, count in pairs(split.failures) do Run.count(tx, run, tonumber(stage), 'failed', -count) end
+  for stage, count in pairs(split.failures) do
+    Run.count(tx, run, tonumber(stage), 'failed', -count)
+  end
   if split.place then table.remove(split.needs) end
   for _, need in ipairs(split.needs) do need.held = nil end
   split.place = nil
@@ -276,6 +307,10 @@ function Split.end_part(tx, call, outcome, payload, entry)
   else
     Run.count(tx, run, outcome.stage, outcome.state, 1)
     if outcome.state == 'cancelled' then split.cancelled = split.cancelled or outcome.stage
+    elseif split.join.item.allows_failures then
+      outcome.part = part.number
+      Run.set(tx, run, 'value', Split.nth(split.key, part.number), payload)
+      Run.set(tx, run, 'failure', Split.nth(split.key, part.number), cjson.encode(outcome))
     else note_failure(tx, run, split, part.number, outcome, payload, entry) end
   end
   split.unended = split.unended - 1

@@ -1,18 +1,29 @@
 -- Opens a run, adds items to it, or puts failed ones back. Safe to send again.
 -- in:  id, open (its record, if it may be new), attend (ms for which its client counts as alive),
---      items ({index, call or outcome, and for a failed one `after`, its failure's number}; one that
---      failed in its parts needs neither call nor outcome, since `store_parts` has queued those;
---      one whose parts ran in eager mode has `counts`, to add to those of the stages),
---      retrying (ms; more failed items may follow), callback (the record of on_complete), seal
---      payloads: the callback's message; then for each item its input, message and payload
--- out: {run, completed}, {refusal} or {}
+--      items ({index, call or outcome, and if it has failed `after`, that failure's number}; one
+--      that failed in its parts needs neither, since `store_parts` has queued those;
+--      one that ran in eager mode has `counts`, to add to those of the stages),
+--      retrying (ms; more failed items may follow), callbacks ({name, call}), seal (unless the run
+--      has another number of items than `total`)
+--      payloads: for each item its input, message and payload; then each callback's message
+-- out: {run, completed, added (how many items were new)}, {refusal} or {}
 local Script = ...
 local Util = require('base.util')
 local Commit = require('core.commit')
+local Backlog = require('pipeline.backlog')
+local Keys = require('pipeline.keys')
 local Run = require('pipeline.run')
 local Split = require('pipeline.split')
 
 local add = Util.add
+
+local function retry_parts(tx, run, index, failure)
+  local outcome = Keys.admit(tx, run, failure.keys)
+  if not outcome then return Split.reopen(tx, run, Split.find(tx, run, failure.split)) end
+  outcome.stage, outcome.split_stage = failure.stage, failure.split_stage
+  Split.delete(tx, run, failure.split)
+  Run.record(tx, run, index, outcome)
+end
 
 function Script.run(tx, input)
   local refusal = input.items and tx:refusal()
@@ -31,14 +42,17 @@ function Script.run(tx, input)
   end
   Run.touch(tx, run)
   if input.attend then run.attended = math.floor(tx.now + input.attend) end
-  if input.retrying then run.retrying = input.retrying > 0 and math.floor(tx.now + input.retrying) or nil end
-  if input.callback then
-    Run.set(tx, run, 'call', 'complete', cjson.encode(input.callback))
-    Run.set(tx, run, 'resume', 'complete', tx:payload(1))
+  if input.retrying then
+    run.retrying = input.retrying > 0 and math.floor(tx.now + input.retrying) or nil
+  end
+  local items, total_before = input.items or Util.NONE, run.total or 0
+  for i, callback in ipairs(input.callbacks or Util.NONE) do
+    Run.set(tx, run, 'call', callback.name, cjson.encode(callback.call))
+    Run.set(tx, run, 'resume', callback.name, tx:payload(3 * #items + i))
   end
 
-  for i, item in ipairs(input.items or {}) do
-    local given, message, payload = tx:payload(3 * i - 1), tx:payload(3 * i), tx:payload(3 * i + 1)
+  for i, item in ipairs(items) do
+    local given, message, payload = tx:payload(3 * i - 2), tx:payload(3 * i - 1), tx:payload(3 * i)
     local is_new = not item.after and not run.sealed and item.index == (run.total or 0)
     if is_new then
       add(run, 'total', 1)
@@ -46,17 +60,21 @@ function Script.run(tx, input)
     end
     local failure = item.after and Run.reopen(tx, run, item.index, item.after)
     if failure and failure.split then
-      Split.reopen(tx, run, Split.find(tx, run, failure.split))
+      retry_parts(tx, run, item.index, failure)
     elseif is_new or failure then
-      if item.call then Run.queue(tx, run, item.index, item.call, message)
-      else Run.record(tx, run, item.index, item.outcome, payload, message) end
+      local keys = failure and failure.keys
+      if keys and item.call then item.call.item.keys = keys end
+      if item.call then Backlog.add(tx, run, item.index, item.call, message)
+      else Run.record(tx, run, item.index, item.outcome, payload, message, keys) end
       for _, count in ipairs(item.counts or {}) do Run.count(tx, run, unpack(count)) end
     end
   end
 
-  if input.seal then run.sealed, run.held = true, nil end
-  Run.feed_soon(tx, run)
+  local total = run.total or 0
+  if input.seal and (input.total or total) == total then run.sealed, run.held = true, nil end
+  Backlog.feed_soon(tx, run)
   local completed = Run.complete(tx, run)
   Commit.run(tx)
-  return cjson.encode({run = Run.describe(tx, run), completed = completed})
+  local added = total - total_before
+  return cjson.encode({run = Run.describe(tx, run), completed = completed, added = added})
 end

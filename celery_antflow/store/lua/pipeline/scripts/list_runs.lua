@@ -9,7 +9,8 @@ function Script.run(tx, input)
   local ids = tx:run('ZREVRANGE', 'runs', input.offset, input.offset + input.count - 1)
   local skipped = math.max(0, input.offset - tx:run('ZCARD', 'runs'))
   if #ids < input.count then
-    local idle = tx:run('ZREVRANGEBYSCORE', 'idle-runs', '+inf', tx.now, 'LIMIT', skipped, input.count - #ids)
+    local idle = tx:run(
+      'ZREVRANGEBYSCORE', 'idle-runs', '+inf', tx.now, 'LIMIT', skipped, input.count - #ids)
     for _, id in ipairs(idle) do ids[#ids + 1] = id end
   end
   for _, id in ipairs(ids) do

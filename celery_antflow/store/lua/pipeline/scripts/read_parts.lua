@@ -1,6 +1,6 @@
 -- A page of a split's values, or of its failed parts. Changes nothing.
 -- in:  from (a number, from 1), count, and either
---      id (the call that joins the parts), for their values, or
+--      id (the call that joins the parts), for their values and any failures that it allows, or
 --      run and split (its key), for the failures
 -- out: JSON of {total, failures}, or {} if the split is gone; then each value, or for each failure
 --      the message that began its stage
@@ -28,6 +28,9 @@ function Script.run(tx, input)
       -- Someone else has retried the item meanwhile.
       if not failure then return {'{}'} end
       failures[#failures + 1] = cjson.decode(failure)
+    elseif split.join.item.allows_failures then
+      local failure = Run.get(tx, run, 'failure', nth)
+      failures[#failures + 1] = failure and cjson.decode(failure) or nil
     end
     reply[#reply + 1] = Run.get(tx, run, input.id and 'value' or 'entry', nth) or ''
     bytes = bytes + #reply[#reply]

@@ -12,7 +12,9 @@ function Script.run(tx, input)
   tx:write_even_if_full()
   local call = Call.find(tx, input.id)
   if not (call and call.item and call.token == input.token) then return '{}' end
-  if not Item.has_finished(call) then Item.keep_report(tx, call, input.report, tx:payload(1), tx:payload(2)) end
+  if not Item.has_finished(call) then
+    Item.keep_report(tx, call, input.report, tx:payload(1), tx:payload(2))
+  end
   local again = call.item.staged.error and Item.may_try_again(tx, call)
   -- The call's worker was taken for dead, so no leave will come. Nobody else has started the call.
   if call.state ~= 'running' then Leaving.finish(tx, call, {}) end

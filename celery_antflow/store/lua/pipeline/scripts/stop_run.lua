@@ -3,6 +3,7 @@
 -- out: {found}
 local Script = ...
 local Commit = require('core.commit')
+local Backlog = require('pipeline.backlog')
 local Run = require('pipeline.run')
 
 function Script.run(tx, input)
@@ -15,7 +16,7 @@ function Script.run(tx, input)
     run.sealed, run.held, run.has_news = true, nil, true
     Run.touch(tx, run)
     Run.sweep(tx, run.id)
-    Run.feed_soon(tx, run)
+    Backlog.feed_soon(tx, run)
     Run.complete(tx, run)
   end
   Commit.run(tx)

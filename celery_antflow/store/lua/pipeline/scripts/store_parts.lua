@@ -17,9 +17,11 @@ function Script.run(tx, input)
   local run, split
   if input.token then
     local call = Call.find(tx, input.id)
-    local is_current = call and call.item and call.token == input.token and not Item.has_finished(call)
+    local is_current = call and call.item and call.token == input.token
+      and not Item.has_finished(call)
     run = is_current and Item.run_of(tx, call.item)
-    split = run and run.stopped ~= 'all' and Split.prepare(tx, run, call, input.count)
+    split = run and not Item.cancellation(tx, run, call.item.keys, call)
+      and Split.prepare(tx, run, call, input.count)
   else
     run = Run.find(tx, input.run)
     local outcome = run and Run.failure(tx, run, input.index, input.after)
