@@ -6,7 +6,6 @@ from typing import Any
 
 from celery import signals
 
-from celery_antflow.aio.client.methods import add_async_methods
 from celery_antflow.aio.lifespan_steps import install_lifespans
 from celery_antflow.apps import is_installed, mark_installed
 from celery_antflow.compat.apps import has_chosen_default_app
@@ -14,7 +13,7 @@ from celery_antflow.compat.check import IN_EVERY_PROCESS, check
 from celery_antflow.compat.tracebacks import skip_tracebacks_of
 from celery_antflow.pipeline.setup import install_pipeline_support
 from celery_antflow.store.leases import process_lease
-from celery_antflow.tasks.coroutines import await_signal_receivers
+from celery_antflow.tasks.coroutines import prepare_for_coroutines
 from celery_antflow.tasks.setup import install_task_support
 from celery_antflow.tasks.snooze import Snooze
 from celery_antflow.tracing import install_tracing
@@ -37,8 +36,7 @@ def install(app: Any) -> None:
     mark_installed(app)
     _serve_other_threads(app)
     install_task_support(app)
-    await_signal_receivers()
-    add_async_methods()
+    prepare_for_coroutines()
     install_pipeline_support(app)
     install_tracing()
     install_lifespans(app)

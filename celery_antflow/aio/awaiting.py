@@ -26,6 +26,8 @@ class Call:
     is_interrupted: bool = False
     is_stopped: bool = False
     has_ended: bool = False
+    #: The error of work that was done for it on a thread. It replaces the call's outcome.
+    failure: Exception | None = None
     #: What must stop before the call ends.
     work: Work = field(init=False)
     at_end: list[Callable[[], object]] = field(default_factory=list)

@@ -119,7 +119,10 @@ class CoroutineRun(Generic[_R]):
         self._call.has_ended = True
         while self._call.at_end:
             self._call.at_end.pop()()
-        settle()
+        if self._call.failure:
+            self.outcome.set_exception(self._call.failure)
+        else:
+            settle()
 
     def _warn_if_held_up(self) -> None:
         if not self._call.has_ended:

@@ -12,7 +12,7 @@ from typing import Any, Protocol, TypeVar
 
 from greenlet import getcurrent
 
-from celery_antflow.aio import lifespans, progress, tracking
+from celery_antflow.aio import lifespans, tracking
 from celery_antflow.aio.coroutine_run import CoroutineRun
 from celery_antflow.errors import ConfigurationError
 
@@ -76,7 +76,6 @@ class _SharedLoop:
     def get(self) -> LoopThread:
         with self._lock:
             if self.thread is None:
-                progress.allow_updates_from_coroutines()
                 self.thread = LoopThread()
                 self.thread.start()
             return self.thread

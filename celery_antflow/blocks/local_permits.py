@@ -11,6 +11,7 @@ from celery_antflow import running
 from celery_antflow.aio import awaiting, event_loop
 from celery_antflow.apps import current_worker, store_for
 from celery_antflow.errors import LeaseLost
+from celery_antflow.limits import charges
 from celery_antflow.limits.needs import Plan
 from celery_antflow.permit import Permit
 from celery_antflow.store.leases import permits
@@ -127,6 +128,7 @@ class LocalPermits:
         return await permits.acquire_async(self._store, self._plan, **self._request)
 
     def _keep(self, permit: Permit) -> None:
+        charges.in_store.note(self._plan.needs, permit.token)
         if any(need.per is None for need in self._plan.needs):
             self.holding = running.remember(running.Holding(permit))
             self.permit = permit

@@ -11,6 +11,8 @@ from typing import Any
 from celery import signals
 
 from celery_antflow.aio import event_loop
+from celery_antflow.aio.client.methods import add_async_methods
+from celery_antflow.aio.off_loop import keep_methods_off_the_loop
 from celery_antflow.compat.coroutines import replace_function, wrap_receivers
 from celery_antflow.tasks.guard import guard, has_own_call
 
@@ -46,7 +48,7 @@ def adopt_async_task(task: Any, *, despite_own_call: bool = False) -> None:
     Without the asyncio pool, people run such tasks from a base class's `__call__`, which expects
     `run` to return a coroutine. Such a class is left as it is, unless `despite_own_call`.
     """
-    await_handlers(task)
+    _await_handlers(task)
     is_done = hasattr(task.run, "antflow_is_plain") or hasattr(task, "antflow_is_adopted")
     if is_done or not is_async(task) or (has_own_call(type(task)) and not despite_own_call):
         return
@@ -58,8 +60,11 @@ def adopt_async_task(task: Any, *, despite_own_call: bool = False) -> None:
         guard(type(task))
 
 
-def await_handlers(task: Any) -> None:
-    """Have Celery run the task's `async def on_failure` and its like. Idempotent."""
+def has_async_handlers(task: Any) -> bool:
+    return any(_has_coroutine_inside(getattr(task, name)) for name in _HANDLERS)
+
+
+def _await_handlers(task: Any) -> None:
     for name in _HANDLERS:
         # On the instance, so that `await super().on_failure(...)` still finds a coroutine.
         if name not in vars(task) and _has_coroutine_inside(handler := getattr(task, name)):
@@ -67,8 +72,10 @@ def await_handlers(task: Any) -> None:
 
 
 @functools.cache
-def await_signal_receivers() -> None:
-    """Have Celery run the `async def` receivers of the signals that it sends about a call."""
+def prepare_for_coroutines() -> None:
+    """Make the changes to Celery that all the process's apps share."""
+    add_async_methods()
+    keep_methods_off_the_loop()
     for signal in _SIGNALS_OF_A_CALL:
         wrap_receivers(signal, _as_plain_receiver)
 

@@ -166,6 +166,23 @@ async def unlimited_late():
     return "done"
 
 
+@limited_task(
+    app=app,
+    bind=True,
+    mutex="line-{how}",
+    ordered=True,
+    autoretry_for=[KeyError],
+    default_retry_delay=0,
+    on_lease_lost="continue",
+)
+async def retry_in_order(self, how):
+    if self.request.retries:
+        return "retried"
+    with span("first try"):
+        await latch("retry").wait_async()
+    raise self.retry() if how == "retry" else KeyError
+
+
 @limited_task(app=app, mutex="door")
 async def stubborn():
     with span("door"):

@@ -21,7 +21,6 @@ threads_may_wait = False
 _OPTIONS_OF_CELERYS_SENDS = {"retries", "replaced_task_nesting"}
 
 
-@functools.cache
 def add_async_methods() -> None:
     results.add_to_tasks_and_signatures(sending.adelay)
     results.add_to_tasks_and_signatures(sending.aapply_async)

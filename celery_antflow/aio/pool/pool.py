@@ -29,7 +29,7 @@ from celery_antflow.compat.coroutines import let_threads_change_request_sets
 from celery_antflow.compat.shutdown import is_cold_shutdown
 from celery_antflow.errors import ConfigurationError
 from celery_antflow.limits import checks
-from celery_antflow.tasks.coroutines import adopt_async_task, await_signal_receivers, is_async
+from celery_antflow.tasks.coroutines import adopt_async_task, is_async, prepare_for_coroutines
 
 logger = logging.getLogger("celery_antflow")
 
@@ -75,8 +75,7 @@ class AsyncioPool(BasePool):
     def on_start(self) -> None:
         self._warn_of_ignored_settings()
         let_threads_change_request_sets()
-        await_signal_receivers()
-        methods.add_async_methods()
+        prepare_for_coroutines()
         methods.threads_may_wait = True
         for name, task in self.app.tasks.items():
             adopt_async_task(task, despite_own_call=True)

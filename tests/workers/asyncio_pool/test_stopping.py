@@ -112,3 +112,23 @@ def test_a_lost_lease_cancels_limited_coroutines_alone(make_site, make_redis, cl
     latch().open()
     assert get_all([bystander, site.tasks.locked.delay()]) == ["done", "done"]
     site.assert_no_leaks()
+
+
+def test_an_ordered_retry_that_waits_for_the_store_holds_up_no_other_call(
+    make_site, make_redis, closing
+):
+    proxy = closing(Proxy(make_redis()))
+    site = make_site("asyncio_pool", antflow_store_url=proxy.url)
+    worker = site.start_worker(pool="asyncio", concurrency=50)
+    retried = [site.tasks.retry_in_order.delay(how) for how in ("retry", "autoretry")]
+    # Enough that some share a tracer's thread with the retries.
+    bystanders = [site.tasks.unlimited_late.delay() for _ in range(32)]
+    site.wait_for_spans(2, "first try")
+    site.wait_for_spans(32, "unlimited")
+    proxy.cut()
+    latch("retry").open()
+    worker.wait_for_log("An ordered call waits")
+    latch().open()
+    assert get_all(bystanders) == ["done"] * 32
+    proxy.heal()
+    assert get_all(retried) == ["retried"] * 2
