@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import logging
+import os
 import sys
 import weakref
 from collections.abc import Callable
@@ -66,6 +67,19 @@ def _leave(executor: Executor, call: Call) -> None:
     if not _users[executor] and "django.db" in sys.modules:
         with contextlib.suppress(RuntimeError):  # It has been shut down, and its thread is gone.
             executor.submit(close)
+
+
+def _after_fork() -> None:
+    """A prefork worker's main process runs async handlers too, as for a call that timed out.
+
+    If one has used the async ORM, a later child would wait for ever on a thread that it lacks.
+    """
+    _users.clear()
+    if bridge := getattr(sys.modules.get("asgiref.sync"), "SyncToAsync", None):
+        bridge.single_thread_executor = ThreadPoolExecutor(1)
+
+
+os.register_at_fork(after_in_child=_after_fork)
 
 
 def _open_connections() -> list[Any]:

@@ -4,6 +4,7 @@ import asyncio
 import concurrent.futures
 import contextlib
 import pickle
+import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -223,3 +224,24 @@ def test_a_clients_background_task_is_neither_awaited_nor_cancelled(slow):
     slow.may_stop.set()
     wait_until(task.done)
     assert not task.cancelled()
+
+
+IN_A_FORK = """
+import asyncio, os
+from asgiref.sync import sync_to_async
+from celery_antflow.aio import event_loop
+from celery_antflow.aio.client.twins import in_thread
+
+async def use_threads():
+    await asyncio.wait_for(asyncio.gather(sync_to_async(os.getpid)(), in_thread(os.getpid)), 20)
+
+event_loop.run(use_threads)
+if not os.fork():
+    event_loop.run(use_threads)
+    print("ran in the child", flush=True)
+    os._exit(0)
+"""
+
+
+def test_a_forked_process_has_threads_of_its_own():
+    assert subprocess.check_output([sys.executable, "-c", IN_A_FORK]) == b"ran in the child\n"
