@@ -8,7 +8,8 @@ from celery_antflow.monitor.live import events, top
 from celery_antflow.monitor.queries import limits
 from celery_antflow.monitor.queries import list_calls as list  # noqa: A004 - as the subcommand
 from celery_antflow.monitor.queues import queues
-from celery_antflow.monitor.runs import retry_failed, runs
+from celery_antflow.monitor.resending import retry_failed
+from celery_antflow.monitor.runs import runs
 from celery_antflow.monitor.submission import execute
 from celery_antflow.monitor.why import why
 

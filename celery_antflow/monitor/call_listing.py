@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 
-from celery_antflow.monitor.views import CallStatus, State
+from celery_antflow.monitor.views import State, state_of
 from celery_antflow.store.overview import Overview, Record
 
 #: Up to this many lines are passed one by one, in order of the longest wait.
@@ -19,27 +19,27 @@ class CallListing:
         self._state = state
         self._to_skip = offset
 
-    def everything(self) -> Iterator[CallStatus]:
+    def everything(self) -> Iterator[Record]:
         overview = self._overview
         if self._state != "snoozed":
-            yield from self._pick(_oldest_first(overview.calls(overview.owned_ids())))
+            yield from self._pick(oldest_first(overview.calls(overview.owned_ids())))
         if self._state in (None, "pending"):
             yield from self._unowned()
         if self._state != "running":
             yield from self._snoozed()
 
-    def of_limit(self, limit_id: str) -> Iterator[CallStatus]:
+    def of_limit(self, limit_id: str) -> Iterator[Record]:
         overview = self._overview
-        yield from self._pick(_oldest_first(overview.calls(overview.holder_ids(limit_id))))
+        yield from self._pick(oldest_first(overview.calls(overview.holder_ids(limit_id))))
         if self._state in (None, "pending"):
             yield from self.waiters(limit_id)
 
-    def waiters(self, limit_id: str) -> Iterator[CallStatus]:
+    def waiters(self, limit_id: str) -> Iterator[Record]:
         overview = self._overview
         yield from self._pick(overview.calls(overview.line_ids(limit_id, urgent=True)))
         yield from self._list(overview.line_length(limit_id), partial(overview.line_ids, limit_id))
 
-    def _unowned(self) -> Iterator[CallStatus]:
+    def _unowned(self) -> Iterator[Record]:
         """Yield the calls in limits' lines, and then those that lack only a worker."""
         overview = self._overview
         counts = overview.count_calls(self._to_skip)
@@ -55,24 +55,24 @@ class CallListing:
         # Only a scan of all calls finds the rest, so it is left out if the counts show none.
         others = counts.get("others")
         if others != 0 and others != sum(1 for _ in overview.snoozed_ids()):
-            yield from self._pick(_oldest_first(overview.calls_without_a_worker(counts["ready"])))
+            yield from self._pick(oldest_first(overview.calls_without_a_worker(counts["ready"])))
 
-    def _snoozed(self) -> Iterator[CallStatus]:
+    def _snoozed(self) -> Iterator[Record]:
         ids = self._overview.snoozed_ids()
         if self._state is None:
             # Without a filter, a call need not be read in order to be skipped.
             self._to_skip -= sum(1 for _ in itertools.islice(ids, self._to_skip))
         yield from self._pick(self._overview.calls(ids))
 
-    def _list(self, length: int, ids_from: Callable[[int], Iterable[str]]) -> Iterator[CallStatus]:
+    def _list(self, length: int, ids_from: Callable[[int], Iterable[str]]) -> Iterator[Record]:
         start = min(self._to_skip, length)
         self._to_skip -= start
         if start < length:
             yield from self._pick(self._overview.calls(ids_from(start)))
 
-    def _pick(self, calls: Iterator[Record]) -> Iterator[CallStatus]:
-        for call in map(CallStatus.from_record, calls):
-            if self._state not in (None, call.state):
+    def _pick(self, calls: Iterator[Record]) -> Iterator[Record]:
+        for call in calls:
+            if self._state not in (None, state_of(call)):
                 continue
             if self._to_skip:
                 self._to_skip -= 1
@@ -80,7 +80,7 @@ class CallListing:
                 yield call
 
 
-def _oldest_first(calls: Iterator[Record]) -> Iterator[Record]:
+def oldest_first(calls: Iterator[Record]) -> Iterator[Record]:
     # The store keeps these in no order. They are sorted a batch at a time, since a full sort would
     # have to read every call before it could show the first.
     while batch := list(itertools.islice(calls, 1000)):

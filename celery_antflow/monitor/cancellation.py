@@ -12,6 +12,7 @@ from celery_antflow.apps import store_for
 from celery_antflow.limits.needs import check_name
 from celery_antflow.monitor.broker import connected
 from celery_antflow.store import records, runs
+from celery_antflow.store.failed import FailedCalls
 from celery_antflow.store.overview import Overview
 
 Outcome = Literal["run", "dropped", "ended", "running", "terminating", "unknown"]
@@ -44,7 +45,7 @@ def cancel(target: str | UUID, *, terminate: bool = False, app: Celery | None = 
     )
     if found_in and not has_started:
         return "dropped"
-    if not has_started and _has_result(app, target):
+    if not has_started and (FailedCalls(store).find(target) or _has_result(app, target)):
         # A revoke could overwrite the result, and would stop a later `retry_failed`.
         return "ended"
     _revoke(app, [target], terminate=terminate)

@@ -20,6 +20,7 @@ from celery_antflow.apps import store_for
 from celery_antflow.errors import StoreUnavailable
 from celery_antflow.monitor.queues import QueueStatus, declared_queues, queues
 from celery_antflow.store.counters import Counters, read_counters
+from celery_antflow.store.failed import FailedCalls
 from celery_antflow.store.families import FamilyTotals, read_families
 
 logger = logging.getLogger("celery_antflow")
@@ -75,6 +76,7 @@ class StoreCollector(Collector):
         try:
             # Reading the queues runs overdue timers, which the other figures should show.
             metrics = [*self._queues(), *self._gauges(), *self._counted(read_counters(self._store))]
+            metrics.append(self._failed())
         except StoreUnavailable as error:
             logger.warning("No metrics: %s", error)
             metrics = []
@@ -101,6 +103,13 @@ class StoreCollector(Collector):
             ready.add_metric([*self._labels, name], queue.ready)
             longest_wait.add_metric([*self._labels, name], queue.longest_wait)
         yield from (ready, longest_wait)
+
+    def _failed(self) -> Metric:
+        kept = GaugeMetricFamily(
+            "antflow_failed_calls", "Failed calls that the store keeps.", labels=_STORE_LABELS
+        )
+        kept.add_metric(self._labels, FailedCalls(self._store).count())
+        return kept
 
     def _gauges(self) -> Iterator[Metric]:
         # A family that has gone idle reads 0, so that its series has no gaps.

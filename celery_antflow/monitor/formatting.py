@@ -7,7 +7,7 @@ import re
 from datetime import datetime
 
 from celery_antflow.errors import ConfigurationError
-from celery_antflow.monitor.views import LimitStatus
+from celery_antflow.monitor.views import CallStatus, LimitStatus
 from celery_antflow.pipeline.results import RunStats
 
 _UNITS = (("d", 86_400), ("h", 3600), ("m", 60), ("s", 1))
@@ -46,6 +46,11 @@ def _rate(units: float, per: float) -> str:
 def usage(limit: LimitStatus) -> str:
     """Return how full a limit is, such as `2 of 10`."""
     return "not in use" if limit.size is None else f"{number(limit.used)} of {size(limit)}"
+
+
+def arguments(call: CallStatus) -> str:
+    """Return the arguments that a call has, such as `('acme', 7) {'full': True}`."""
+    return " ".join(it for it in (call.args, call.kwargs) if it and it not in ("()", "[]", "{}"))
 
 
 def counted(count: int, noun: str) -> str:

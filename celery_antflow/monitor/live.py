@@ -15,9 +15,10 @@ from celery.app import app_or_default
 
 from celery_antflow.limits import reasons
 from celery_antflow.monitor.broker import connected
-from celery_antflow.monitor.queries import limits, walk_calls
+from celery_antflow.monitor.call_listing import CallListing
+from celery_antflow.monitor.queries import limits, overview_of
 from celery_antflow.monitor.runs import runs
-from celery_antflow.monitor.views import LimitStatus
+from celery_antflow.monitor.views import CallStatus, LimitStatus
 from celery_antflow.pipeline.results import RunStats
 
 _ENABLE_EVENTS_EVERY = 5
@@ -53,7 +54,8 @@ def events(*, watch: bool = False, app: Celery | None = None) -> Iterator[Blocke
     if watch:
         yield from _watch(app_or_default(app))
         return
-    for call in walk_calls(state="pending", app=app):
+    pending = CallListing(overview_of(app), "pending", 0).everything()
+    for call in map(CallStatus.from_record, pending):
         if call.limit:
             reason = reasons.event_reason(call.limit)
             yield Blocked(call.since, call.task_id, call.name, reason, call.limit, call.message)

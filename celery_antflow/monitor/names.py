@@ -1,14 +1,25 @@
-"""Checks the names of limits that operators type."""
+"""Checks the names of limits and tasks that operators type."""
 
 from __future__ import annotations
 
 import re
+from collections.abc import Collection
 from typing import get_args
 
 from celery_antflow.errors import ConfigurationError
 from celery_antflow.limits.needs import Kind
 
 _KEY = re.compile(r"(?<!\\)\[(?:\\.|[^\\\]])*\]", re.DOTALL)
+
+
+def tasks_called(task: str, names: Collection[str]) -> list[str]:
+    """Return the name that is `task` or ends in it, if any. It raises if several do."""
+    if task in names:
+        return [task]
+    found = sorted(it for it in names if it.endswith(f".{task}") and not it.startswith("celery."))
+    if len(found) > 1:
+        raise ConfigurationError(f"{task!r} could be {' or '.join(found)}; give the full name.")
+    return found
 
 
 def is_limit(text: str) -> bool:

@@ -34,6 +34,21 @@ def cancelled(target: str, outcome: Outcome) -> str:
     }[outcome]
 
 
+def retried_items(run_id: str, count: int) -> str:
+    return f"Retrying {formatting.counted(count, 'failed item')} of run {run_id}."
+
+
+def resent(count: int, *, task_id: str | None = None, task: str | None = None) -> str:
+    if task is not None:
+        return f"Sent {formatting.counted(count, 'failed call')} of {task} again."
+    if count:
+        return f"{task_id} was sent again."
+    return (
+        f"The store has no run {task_id!r}, and no failed call with that id. It may have been "
+        "sent again already."
+    )
+
+
 def resumed(limit: str, app: Celery) -> str:
     if family := _family_with(limit, "paused", app):
         return f"{limit} stays paused, since its family {family} is. Its own pause is gone."

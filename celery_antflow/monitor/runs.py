@@ -9,11 +9,11 @@ from celery.app import app_or_default
 from celery.utils.saferepr import saferepr
 
 from celery_antflow.apps import store_for
-from celery_antflow.limits.needs import Need, check_name
+from celery_antflow.limits.needs import Need
 from celery_antflow.monitor import formatting
 from celery_antflow.monitor.queries import PAGE_SIZE, check_page, overview_of
+from celery_antflow.monitor.views import error_text
 from celery_antflow.pipeline import payloads
-from celery_antflow.pipeline.client import retries
 from celery_antflow.pipeline.results import RunStats, stats_of
 from celery_antflow.store.runs import Record, listed, read
 from celery_antflow.worker.execution.endings import error_for
@@ -52,11 +52,6 @@ def runs(*, offset: int = 0, count: int = PAGE_SIZE, app: Celery | None = None) 
             break
         found += (_stats(run, app) for run in batch)
     return found
-
-
-def retry_failed(run_id: str, *, app: Celery | None = None) -> int:
-    """Put each failed item of a run back at the start of its stage. Returns how many they are."""
-    return retries.retry_failed(app_or_default(app), check_name(run_id, "The id of the run"))
 
 
 def report(run_id: str, first_index: int = 0, *, app: Celery | None = None) -> RunReport | None:
@@ -108,9 +103,7 @@ def _failure(run: Record, outcome: Record, given: str) -> Failure:
 
 def _error(outcome: Record) -> str:
     if error := outcome.get("error"):
-        # The message can be the error's repr, which names its type already.
-        kind, message = error["type"], str(error["message"])
-        return message if message.startswith(f"{kind}(") else f"{kind}: {message}"
+        return error_text(error)
     if "fate" in outcome:
         dropped = error_for(outcome["name"], outcome)
         return f"{type(dropped).__name__}: {dropped}"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from celery import Celery
@@ -12,6 +12,7 @@ from celery.result import AsyncResult
 
 from celery_antflow.errors import ConfigurationError
 from celery_antflow.monitor.broker import connected
+from celery_antflow.monitor.names import tasks_called
 from celery_antflow.tasks.setup import install_task_support
 
 
@@ -48,16 +49,13 @@ def full_name(task: str, app: Celery) -> str:
     """Look the task up in the project's code, and failing that among the workers' tasks."""
     app.loader.import_default_modules()
     known = set(app.tasks)
-    if not _matches(task, known):
+    if not tasks_called(task, known):
         with connected(app) as connection:
             replies = app.control.inspect(connection=connection).registered() or {}
         for entries in replies.values():
             # An entry can be `name [rate_limit=...]`.
             known.update(entry.partition(" [")[0] for entry in entries)
-    matches = _matches(task, known)
-    if len(matches) > 1:
-        raise ConfigurationError(f"{task!r} could be {' or '.join(matches)}; give the full name.")
-    if matches:
+    if matches := tasks_called(task, known):
         return matches[0]
     own = [name for name in known if not name.startswith("celery.")]
     if not own and "." in task:
@@ -66,9 +64,3 @@ def full_name(task: str, app: Celery) -> str:
     ends = {name.rpartition(".")[2]: name for name in own} | {name: name for name in own}
     hint = "".join(f" Did you mean {ends[it]}?" for it in difflib.get_close_matches(task, ends, 1))
     raise ConfigurationError(f"Neither this app nor a running worker has a task {task!r}.{hint}")
-
-
-def _matches(task: str, names: Collection[str]) -> list[str]:
-    if task in names:
-        return [task]
-    return sorted(it for it in names if it.endswith(f".{task}") and not it.startswith("celery."))

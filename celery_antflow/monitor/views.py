@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from datetime import datetime, timezone
-from typing import Literal
+from typing import Literal, get_args
 
 from celery_antflow.limits import reasons
 from celery_antflow.store.overview import Record
 from celery_antflow.store.records import queue_of
 
-State = Literal["pending", "running", "snoozed"]
+State = Literal["pending", "running", "snoozed", "failed"]
 
 #: For each reason to sleep, what a call says, given when it wakes.
 _ASLEEP = {
@@ -63,11 +63,17 @@ class CallStatus:
     fate: str | None = None
     #: When the lease of its `worker` lapsed, until another worker takes the call back.
     lost_since: datetime | None = None
+    #: As the sender's `argsrepr` and `kwargsrepr` show them. `status` leaves them out.
+    args: str | None = None
+    kwargs: str | None = None
+    #: For a failed call: its error's type and message, and until when the store keeps it.
+    error: str | None = None
+    kept_until: datetime | None = None
 
     @classmethod
     def from_record(cls, call: Record) -> CallStatus:
         return cls(
-            state=call["state"] if call["state"] in ("running", "snoozed") else "pending",
+            state=state_of(call),
             message=_message(call),
             position=call["ahead"] + 1 if "ahead" in call else None,
             since=_moment(call["since"]),
@@ -88,6 +94,10 @@ class CallStatus:
             oversize=call.get("oversize", False),
             fate=call.get("fate"),
             lost_since=_moment_of(call, "lapsed"),
+            args=call.get("args"),
+            kwargs=call.get("kwargs"),
+            error=error_text(call["error"]) if "error" in call else None,
+            kept_until=_moment_of(call, "expires"),
         )
 
 
@@ -145,13 +155,26 @@ class LimitStatus:
         )
 
 
+def state_of(call: Record) -> State:
+    state: State = call["state"] if call["state"] in get_args(State) else "pending"
+    return state
+
+
+def error_text(error: Record) -> str:
+    # The message can be the error's repr, which names its type already.
+    kind, message = error["type"], str(error["message"])
+    return message if message.startswith(f"{kind}(") else f"{kind}: {message}"
+
+
 def _has_started(call: Record) -> bool:
     if call["state"] == "snoozed":
         return bool(call.get("sleep", "snooze") == "snooze")
-    return call["state"] == "running" or "hold" in call
+    return call["state"] in ("running", "failed") or "hold" in call
 
 
 def _message(call: Record) -> str:
+    if "error" in call:
+        return f"Failed with {error_text(call['error'])}"
     if "fate" in call:
         return f"Dropped ({call['fate'].replace('_', ' ')}); a worker has yet to report it"
     if "lapsed" in call:

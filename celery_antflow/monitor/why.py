@@ -12,7 +12,7 @@ from uuid import UUID
 from celery import Celery
 
 from celery_antflow.monitor.names import check_limit, is_limit
-from celery_antflow.monitor.queries import holders_of, overview_of, status
+from celery_antflow.monitor.queries import call_with_id, holders_of, overview_of
 from celery_antflow.monitor.views import CallStatus, LimitStatus
 
 _MOST_LIMITS = 8
@@ -51,7 +51,7 @@ def why(subject: str | UUID, *, app: Celery | None = None) -> Explanation | None
     if is_limit(subject):
         to_visit = [check_limit(subject)]
     else:
-        call = status(subject, app=app)
+        call = call_with_id(subject, app)
         calls = ([call] if call and call.queue is not None else []) + blocks_of[subject]
         to_visit = [call.limit for call in calls if call.limit]
 

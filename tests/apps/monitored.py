@@ -1,6 +1,6 @@
 """Tasks to watch and steer."""
 
-from celery_antflow import Pipeline, Snooze, Stage, limited_task, mutex, task_blocked
+from celery_antflow import Debounce, Pipeline, Snooze, Stage, limited_task, mutex, task_blocked
 from tests.harness import latch, make_app, mark, span
 
 app = make_app()
@@ -44,6 +44,19 @@ def flaky(self):
         latch("retry").wait()
         raise self.retry(countdown=0.5)
     return "at last"
+
+
+@limited_task(app=app, name="shop.deliver", bind=True, mutex="endpoint-{endpoint}", max_retries=1)
+def deliver(self, endpoint, event):
+    mark("deliver", event=event, retries=self.request.retries)
+    if not latch("mended").is_open:
+        raise self.retry(exc=ConnectionError(f"{endpoint} is down\n{'<b>' * 100}"), countdown=0)
+    return event
+
+
+@limited_task(app=app, name="shop.index", debounce=Debounce(600))
+def index(page):
+    pass
 
 
 @app.task(name="shop.plain")

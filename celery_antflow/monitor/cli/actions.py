@@ -7,7 +7,7 @@ from typing import Any
 import click
 from celery import Celery
 
-from celery_antflow.monitor import actions, cancellation, formatting, notices, runs
+from celery_antflow.monitor import actions, cancellation, formatting, notices, resending
 from celery_antflow.monitor.cli.output import fail, note, say
 from celery_antflow.monitor.names import check_limit
 from celery_antflow.monitor.queries import overview_of
@@ -91,12 +91,16 @@ def purge(app: Celery, limit: str, dry_run: bool) -> None:
 
 
 @click.command("retry-failed")
-@click.argument("run_id")
+@click.argument("target", metavar="[TASK_ID|RUN_ID]", required=False)
+@click.option("--task", metavar="NAME", help="Every failed call of this task.")
 @click.pass_obj
-def retry_failed(app: Celery, run_id: str) -> None:
-    """Run the failed items of a pipeline run again."""
-    count = runs.retry_failed(run_id, app=app)
-    say(f"Retrying {formatting.counted(count, 'failed item')} of run {run_id}.")
+def retry_failed(app: Celery, target: str | None, task: str | None) -> None:
+    """Run failed calls, or the failed items of a pipeline run, again."""
+    count = resending.retry_failed(target, task=task, app=app)
+    if target is not None and resending.is_run(target, app):
+        say(notices.retried_items(target, count))
+    else:
+        (say if count else fail)(notices.resent(count, task_id=target, task=task))
 
 
 COMMANDS = (set_limit, reset_limit, pause, resume, cancel, purge, retry_failed)

@@ -56,13 +56,16 @@ def _show_page(
 @click.command("list")
 @click.option("--limit", metavar="LIMIT", help="Only its holders and its line.")
 @click.option("--state", type=click.Choice(get_args(State)))
+@click.option("--search", metavar="TEXT", help="In ids, task names, keys, arguments and errors.")
 @_page_option
 @_page_size_option
 @json_option
 @click.pass_obj
-def list_calls(app: Celery, /, limit: str | None, state: State | None, **paging: Any) -> None:
+def list_calls(
+    app: Celery, /, limit: str | None, state: State | None, search: str | None, **paging: Any
+) -> None:
     """List calls with their state and message."""
-    read = functools.partial(queries.list_calls, limit, state, app=app)
+    read = functools.partial(queries.list_calls, limit, state, search=search, app=app)
     _show_page(read, tables.calls, "calls", **paging)
 
 

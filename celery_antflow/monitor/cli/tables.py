@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import shlex
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from celery_antflow.monitor import formatting
 from celery_antflow.monitor.cli.output import table
@@ -13,9 +13,10 @@ from celery_antflow.monitor.why import Explanation, Holding
 from celery_antflow.pipeline.results import RunStats
 
 
-def calls(rows: Iterable[CallStatus]) -> list[str]:
+def calls(rows: Sequence[CallStatus]) -> list[str]:
+    has_arguments = any(map(formatting.arguments, rows))
     return table(
-        ("TASK ID", "NAME", "STATE", "FOR", "PLACE", "MESSAGE"),
+        ("TASK ID", "NAME", "STATE", "FOR", "PLACE", "MESSAGE", "ARGUMENTS" * has_arguments),
         (
             (
                 call.task_id or "-",
@@ -24,6 +25,7 @@ def calls(rows: Iterable[CallStatus]) -> list[str]:
                 formatting.duration(call.elapsed),
                 call.position or "-",
                 call.message,
+                formatting.arguments(call),
             )
             for call in rows
         ),
@@ -116,6 +118,9 @@ def _advice(found: Explanation) -> Iterator[str]:
     for call in found.calls:
         if call.fair_key is not None and call.position:
             yield f"It takes turns under the key {call.fair_key!r}, at weight {call.fair_weight:g}."
+        if call.kept_until and call.task_id:
+            yield f"It is kept until {formatting.moment(call.kept_until)}."
+            yield f"To send it again: antflow retry-failed {shlex.quote(call.task_id)}"
         if call.oversize:
             yield "Calls that fit go first, until that size is raised, is reset or runs out."
     if found.cycle:

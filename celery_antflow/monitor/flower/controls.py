@@ -15,7 +15,7 @@ from tornado import web
 
 from celery_antflow.errors import AntflowError, ConfigurationError, StoreUnavailable
 from celery_antflow.limits.reasons import printable
-from celery_antflow.monitor import actions, cancellation, formatting, notices, queries, runs
+from celery_antflow.monitor import actions, cancellation, formatting, notices, queries, resending
 from celery_antflow.monitor.flower.handler import NOTICE_COOKIE, Handler
 
 logger = logging.getLogger("celery_antflow")
@@ -109,8 +109,23 @@ def _ask_to_cancel_run(form: Form) -> str:
 
 
 def _retry_failed(form: Form) -> str:
-    items = formatting.counted(runs.retry_failed(form.target, app=form.app), "failed item")
-    return f"Retrying {items} of run {form.target}."
+    count = resending.retry_failed(run_id=form.target, app=form.app)
+    return notices.retried_items(form.target, count)
+
+
+def _resend(form: Form) -> str:
+    return notices.resent(resending.retry_failed(form.target, app=form.app), task_id=form.target)
+
+
+def _ask_to_resend_all(form: Form) -> str:
+    return (
+        f"Send every failed call of {form.target} again? That includes those which this page or "
+        "its search does not show."
+    )
+
+
+def _resend_all(form: Form) -> str:
+    return notices.resent(resending.retry_failed(task=form.target, app=form.app), task=form.target)
 
 
 CONTROLS = {
@@ -123,6 +138,8 @@ CONTROLS = {
     "terminate": Control("Terminate", lambda it: _cancel(it, terminate=True), _ask_to_terminate),
     "cancel-run": Control("Cancel run", _cancel, _ask_to_cancel_run),
     "retry-failed": Control("Retry failed", _retry_failed),
+    "resend": Control("Send again", _resend),
+    "resend-all": Control("Send all again", _resend_all, _ask_to_resend_all),
 }
 
 

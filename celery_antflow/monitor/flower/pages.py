@@ -20,6 +20,7 @@ from celery_antflow.monitor.names import check_limit
 from celery_antflow.monitor.queues import queues
 from celery_antflow.monitor.views import LimitStatus, State
 from celery_antflow.monitor.why import why
+from celery_antflow.store.failed import FailedCalls
 from celery_antflow.store.families import read_families
 
 Figures = dict[str, Any]
@@ -130,12 +131,13 @@ class CallsPage(LivePage):
 
     def read(self, name: str) -> Figures:
         state = cast("State | None", self.get_query_argument("state", "") or None)
+        search = self.get_query_argument("q", "")
         calls = self.page_request().read(
             lambda offset, count: queries.list_calls(
-                state=state, offset=offset, count=count, app=self.capp
+                state=state, search=search, offset=offset, count=count, app=self.capp
             )
         )
-        return {"calls": calls}
+        return {"calls": calls, "failed": FailedCalls(store_for(self.capp)).count()}
 
 
 class RunsPage(LivePage):

@@ -66,14 +66,19 @@ def _brought_up_to_date(task: Any, call: CallStatus) -> Any:
     """Events can be late or lost, and Flower forgets its tasks when it restarts."""
     task = copy.copy(task) if task else Task(call.task_id, name=call.name)
     task.state = _celery_state(call)
+    task.args, task.kwargs = task.args or call.args or "", task.kwargs or call.kwargs or ""
+    if call.error:
+        task.exception = task.exception or call.error
     if task.state == states.PENDING:
         task.result = call.message
-    elif call.fate:
+    elif call.fate or call.error:
         task.result = None
     return task
 
 
 def _celery_state(call: CallStatus) -> Any:
+    if call.error:
+        return states.FAILURE
     if call.fate:
         return states.FAILURE if call.fate in _FAILURES else states.REVOKED
     return states.STARTED if call.has_started else states.PENDING

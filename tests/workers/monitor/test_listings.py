@@ -115,7 +115,7 @@ def test_the_work_for_any_page_does_not_grow_with_the_backlog(app, gate, spread)
     [
         ({"limit": "deploy-prod"}, "such as mutex:deploy-prod"),
         ({"limit": "mutex:\udcff"}, "not valid Unicode"),
-        ({"state": "waiting"}, "pending, running or snoozed"),
+        ({"state": "waiting"}, "pending, running, snoozed or failed"),
         ({"offset": -1}, "0 or more"),
     ],
 )
