@@ -52,6 +52,12 @@ def test_doctor_warns_of_a_store_that_can_lose_calls(make_redis):
     assert "allkeys-lru" in warnings and "appendonly" in warnings
 
 
+def test_doctor_accepts_a_policy_that_evicts_only_keys_with_a_ttl(make_redis):
+    server = make_redis(maxmemory="100mb", maxmemory_policy="volatile-lru")
+    with Celery(broker=server.url, fixups=[], set_as_current=False) as app:
+        assert not any("volatile" in it.message for it in control.doctor(timeout=0.1, app=app))
+
+
 def test_an_absent_store_or_broker_is_a_finding(app):
     absent = f"redis://127.0.0.1:{free_port()}"
     for broker, store, text in [(absent, absent, absent), (absent, app.conf.broker_url, "broker")]:

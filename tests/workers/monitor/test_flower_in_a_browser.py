@@ -200,6 +200,24 @@ def test_limits_keep_their_places_when_their_order_changes(site, flower, line, t
     control.resume("mutex:deploy-other")
 
 
+def test_a_failed_call_is_found_unfolded_and_sent_again(site, flower, tab):
+    result = site.tasks.deliver.delay("Émile", "paid")
+    wait_until(lambda: control.list(state="failed", search=result.id))
+    tab.browser.get(f"{flower.url}/calls")
+    tab.browser.find_element("name", "q").send_keys("émile\n")
+    row = row_of(result)
+    wait_until(lambda: "('Émile', 'paid')" in tab.text(row))
+    assert "<b>" not in tab.text(row)
+    tab.click(f"{row} summary")
+    read_at = tab.text("#antflow-read-at")
+    wait_until(lambda: tab.text("#antflow-read-at") != read_at)
+    assert "<b><b>" in tab.text(row)
+    latch("mended").open()
+    tab.click(f"{row} button")
+    wait_until(lambda: "was sent again" in tab.text("#antflow-notice"))
+    assert result.get(timeout=30) == "paid"
+
+
 def test_a_run_appears_and_can_be_cancelled(site, flower, tab):
     tab.browser.get(f"{flower.url}/limits")
     run = site.tasks.batches.submit(range(4), run_id="order/7")

@@ -1,9 +1,11 @@
 """The pages and controls that we add to Flower, as the server sends them. No worker runs."""
 
+import re
+
 import pytest
 
 from celery_antflow import control, status
-from tests.harness import Site
+from tests.harness import Site, wait_until
 from tests.workers.monitor.flowers import CONSOLE, MARKUP, limit_path, run_flower
 from tests.workers.monitor.parking import Gate, mutex, semaphore
 
@@ -194,6 +196,30 @@ def test_a_tasks_page_cancels_with_no_worker_up_and_shows_what_came_of_it(flower
     assert gate.claim() == []
 
 
+def test_a_call_that_sleeps_before_its_start_is_pending_and_says_why(site, flower, gate):
+    debounced = site.tasks.index.delay("acme")
+    delayed = site.tasks.deliver.apply_async(["acme", 1], countdown=600)
+    for call, reason in ((debounced, "Debounced until"), (delayed, "Delayed until")):
+        page = flower.page(f"/task/{call.id}")
+        assert f"Now {reason}" in page.text and "Status PENDING Arguments ('acme'," in page.text
+        assert ">Cancel</button>" in page.markup and "Terminate" not in page.text
+
+
+def test_a_holder_whose_lease_has_lapsed_is_lost_and_cannot_be_terminated(site, flower, gate):
+    Gate(site.app, "dead@test", ttl=1).enter("a", semaphore("db", 1), slots=1)
+    wait_until(lambda: status("a").lost_since)
+    [row] = flower.page(DB).rows("holders")
+    assert "Lost: the lease of dead@test lapsed at" in row and "Terminate" not in row
+
+
+def test_a_waiter_at_a_rate_gets_an_estimate(flower, gate):
+    gate.enter("abcd", needs=[{"id": "rate:api", "size": 2, "per": 36_000}], slots=4)
+    first, second = flower.page(limit_path("rate:api")).rows("waiters")
+    assert re.search(r"in about (9h 59m|10h \d+m): an estimate, from the rate", first)
+    assert re.search(r"in about 1[45]h", second)
+    assert "an estimate, from the rate" in flower.page("/task/c").text
+
+
 def test_cancel_on_a_stale_page_says_that_the_call_has_ended(site, flower, gate):
     gate.enter(["finished"], semaphore("db", 1))
     page = flower.page("/task/finished")
@@ -252,6 +278,8 @@ def test_queues_show_the_calls_that_lack_only_a_worker(flower, gate):
     page = flower.page("/limits")
     assert "2 calls without a worker." in page.text
     assert page.rows("queues") == ["celery 2 AGE Only a free worker is missing."]
+    gate.enter("e", queue="gpu")
+    assert flower.page("/limits").rows("queues")[1] == "gpu 1 AGE No worker consumes this queue."
 
 
 def test_a_fair_line_shows_whose_turn_each_call_is(flower, gate):

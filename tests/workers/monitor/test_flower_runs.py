@@ -1,9 +1,9 @@
-"""Retrying a run's failed items, from Flower and from the command line."""
+"""Retrying failed calls and a run's failed items, from Flower and from the command line."""
 
 import pytest
 from celery import Celery
 
-from celery_antflow import apps, control
+from celery_antflow import apps, control, status
 from tests.harness import Site, latch, wait_until
 from tests.workers.monitor.commands import run_in_process
 from tests.workers.monitor.flowers import CONSOLE, limit_path, run_flower
@@ -33,11 +33,46 @@ def test_a_run_shows_its_failures_and_retries_them(site, flower):
     )
     assert [row.split()[0] for row in page.follow("Next").rows("failures")] == ["51"]
 
+    assert page.markup.partition("antflow-failures")[2].count('href="/task/') == 50
+
     latch("mended").open()
     assert "Retrying 51 failed items of run shelf/1." in page.press("Retry failed").text
     assert all(result.is_success for result in run.results(timeout=60))
     assert "Retry failed" not in flower.page("/runs").text
     assert control.cancel(run.id) == "ended"
+
+
+def test_failed_calls_show_their_errors_and_are_sent_again(site, flower):
+    first, second, third = (site.tasks.deliver.delay("bob@example.com", n) for n in range(3))
+    wait_until(lambda: len(control.list(state="failed", search="deliver")) == 3)
+    page = flower.page("/calls?q=BOB%40example").follow("Failed")
+    assert len(page.rows("calls")) == 3 and "3 failed calls kept." in page.text
+    assert "Failed with ConnectionError: bob@example.com is down…" in page.text
+    assert "<b>" not in page.markup
+    own_page = flower.page(f"/task/{first.id}")
+    assert "Status FAILURE Arguments ('bob@example.com', 0)" in own_page.text
+
+    latch("mended").open()
+    assert f"{first.id} was sent again." in own_page.press("Send again").text
+    assert "may have been sent again already" in own_page.press("Send again").text
+    question = page.press("Send all of shop.deliver again")
+    assert "Sent 2 failed calls of shop.deliver again." in question.press("Send all again").text
+    assert [it.get(timeout=30) for it in (first, second, third)] == [0, 1, 2]
+    assert [it.retries for it in site.spans("deliver", event=2)] == [0, 1, 0]
+
+
+def test_a_failed_call_runs_under_its_limits_when_sent_without_the_projects_code(site):
+    result = site.tasks.deliver.delay("acme", "event")
+    wait_until(lambda: control.list(state="failed", search=result.id))
+    latch("mended").open()
+    control.pause("mutex:endpoint-acme")
+    url = site.redis.url
+    with Celery(broker=url, backend=url, fixups=[], set_as_current=False) as app:
+        assert run_in_process(app, "retry-failed", result.id).exit_code == 0
+        apps.forget(app)
+    wait_until(lambda: status(result.id).limit == "mutex:endpoint-acme")
+    control.resume("mutex:endpoint-acme")
+    assert result.get(timeout=30) == "event"
 
 
 def test_an_item_that_has_split_is_a_holder_with_no_task_to_cancel(site, flower):

@@ -93,6 +93,20 @@ def test_status_follows_a_call_from_arrival_to_its_end(app, gate):
     assert status("b", app=app) is None
 
 
+def test_a_call_says_that_it_waits_out_an_operators_size(app, gate, run):
+    gate.enter("ab", semaphore("db", 10, cost=6), slots=2)
+    control.set_limit("semaphore:db", 4, duration=300, app=app)
+    gate.leave("a")
+    gate.enter("c", semaphore("db", 10))
+    assert gate.claim() == ["c"]
+    assert status("b", app=app).message == (
+        "Waiting for semaphore db (limit: 4); its cost of 6 is above the size that an operator set"
+    )
+    assert "Calls that fit go first, until that size" in run("why", "b").stdout
+    control.reset_limit("semaphore:db", app=app)
+    assert gate.claim() == ["b"]
+
+
 def test_status_can_be_awaited(app, gate):
     gate.enter("ab", mutex("m"), slots=1)
     assert asyncio.run(astatus("b", app=app)).message == "Waiting for mutex m"

@@ -78,7 +78,9 @@ def test_revoke_works_on_a_waiter(site, flower):
 
 @pytest.mark.usefixtures("holder")
 def test_calls_that_never_run_show_their_true_end(site, flower):
-    flower.wait_for(site.tasks.hurry.delay(), state="FAILURE", result=None, name="shop.hurry")
+    hurry = site.tasks.hurry.delay()
+    shown = flower.wait_for(hurry, state="FAILURE", result=None, name="shop.hurry")
+    assert shown["exception"].startswith("WaitTimeout(")
     flower.wait_for(site.tasks.nightly.delay(), state="REVOKED", result=None, name="shop.nightly")
     wait_for_none_prefetched(flower)
 
