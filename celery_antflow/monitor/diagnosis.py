@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -18,6 +17,7 @@ from celery_antflow.monitor.broker import connected
 from celery_antflow.monitor.views import LimitStatus
 from celery_antflow.store.health import Health, examine
 from celery_antflow.store.overview import Overview
+from celery_antflow.store.queues import backlogs
 from celery_antflow.store.records import ANY_GROUP, group_of, queue_of
 from celery_antflow.store.store import Store
 
@@ -43,7 +43,7 @@ def doctor(*, timeout: float = 2, app: Celery | None = None) -> list[Finding]:
             return [*findings, Finding("warning", f"{unshared} It is meant for tests.")]
         findings += _check_store(store, examine(store))
         findings += _check_workers(app, store, timeout)
-        findings += _check_lines(Overview(store))
+        findings += _check_lines(store)
     except AntflowError as error:
         findings.append(Finding("problem", str(error)))
     return findings
@@ -64,6 +64,8 @@ def _check_store(store: Store, health: Health) -> Iterator[Finding]:
     if health.version and health.version < _OLDEST_REDIS:
         version = ".".join(map(str, health.version))
         yield Finding("problem", f"The store is Redis {version}. Upgrade it to 6.2 or later.")
+    if health.refusal:
+        yield Finding("problem", f"Workers will not start. {health.refusal}")
     if health.eviction_warning:
         yield Finding("warning", health.eviction_warning)
     if health.is_append_only is False:
@@ -143,13 +145,12 @@ def _check_worker(
     )
 
 
-def _check_lines(overview: Overview) -> Iterator[Finding]:
-    ready = itertools.islice(overview.calls_without_a_worker(), 1000)
-    for route in sorted({call["route"] for call in ready if call.get("staffed") is False}):
+def _check_lines(store: Store) -> Iterator[Finding]:
+    for route in sorted({backlog.route for backlog in backlogs(store) if not backlog.is_staffed}):
         group, queue = group_of(route), queue_of(route)
         of_group = "" if group == ANY_GROUP else f" of group {group}"
         yield Finding(
             "problem", f"Calls wait for queue {queue}, and no worker{of_group} consumes it."
         )
-    for limit in map(LimitStatus.from_record, overview.overridden()):
+    for limit in map(LimitStatus.from_record, Overview(store).overridden()):
         yield Finding("warning", f"{limit.id}: {formatting.notes(limit)}.")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from dataclasses import dataclass
 
 from celery import Celery
@@ -23,6 +22,8 @@ class QueueStatus:
     ready: int
     #: Seconds for which the oldest of them has lacked a worker.
     longest_wait: float
+    #: No worker that may take some of them consumes the queue.
+    unstaffed: bool = False
 
 
 def queues(*, app: Celery | None = None) -> list[QueueStatus]:
@@ -31,22 +32,22 @@ def queues(*, app: Celery | None = None) -> list[QueueStatus]:
     Messages that are still in the broker are not counted.
     """
     app = app_or_default(app)
-    groups = (records.ANY_GROUP, app.conf.get("antflow_worker_group") or "default")
-    brokers = ("", broker_mark(app))
-    likely = itertools.starmap(
-        records.route, itertools.product(groups, declared_queues(app), brokers)
-    )
+    # Without the project's settings, nothing says which broker is meant.
+    broker = broker_mark(app) if is_installed(app) else None
     found: dict[str, QueueStatus] = {}
-    for backlog in backlogs(store_for(app), likely):
+    for backlog in backlogs(store_for(app)):
         if backlog.route.startswith(ONE_WORKER):
             continue  # A broadcast is for one worker by name, and more workers would not help.
-        # Without the project's settings, nothing says which broker is meant.
-        if is_installed(app) and records.broker_of(backlog.route) not in brokers:
+        if broker not in (None, records.broker_of(backlog.route)):
             continue
         name = records.queue_of(backlog.route)
         before = found.get(name, QueueStatus(name, 0, 0))
-        longest_wait = max(before.longest_wait, backlog.longest_wait)
-        found[name] = QueueStatus(name, before.ready + backlog.calls, longest_wait)
+        found[name] = QueueStatus(
+            name,
+            before.ready + backlog.calls,
+            max(before.longest_wait, backlog.longest_wait),
+            before.unstaffed or not backlog.is_staffed,
+        )
     return sorted(found.values(), key=lambda each: (-each.longest_wait, each.queue))
 
 

@@ -52,6 +52,8 @@ class CallStatus:
     fair_weight: float | None = None
     #: Set where the holder of a stage's place is no call, but an item in this many parts.
     parts: int | None = None
+    #: Set for a batch of this many calls, which holds their permits and has no task id.
+    members: int | None = None
     #: Whether its code has begun. A call can also sleep before that, as when it is debounced.
     has_started: bool = False
     #: When a call that sleeps will wake.
@@ -88,9 +90,11 @@ class CallStatus:
             fair_key=call.get("fair", {}).get("key"),
             fair_weight=call.get("fair", {}).get("weight"),
             parts=call.get("parts"),
-            has_started=_has_started(call),
+            members=call.get("members"),
+            has_started=call["state"] in ("running", "failed")
+            or bool(call.get("hold") or call.get("snoozes")),
             wakes=_moment_of(call, "wakes"),
-            cost=call.get("cost", 1) if "limit" in call else None,
+            cost=call.get("cost"),
             oversize=call.get("oversize", False),
             fate=call.get("fate"),
             lost_since=_moment_of(call, "lapsed"),
@@ -130,7 +134,7 @@ class LimitStatus:
     current_rate: float | None = None
     #: For an adaptive rate, its floor.
     min_rate: float | None = None
-    #: For a rate with a line: the seconds until it has room for the first call in it.
+    #: For a rate with a line: the seconds until it has room for another unit.
     room_in: float | None = None
 
     @classmethod
@@ -166,12 +170,6 @@ def error_text(error: Record) -> str:
     return message if message.startswith(f"{kind}(") else f"{kind}: {message}"
 
 
-def _has_started(call: Record) -> bool:
-    if call["state"] == "snoozed":
-        return bool(call.get("sleep", "snooze") == "snooze")
-    return call["state"] in ("running", "failed") or "hold" in call
-
-
 def _message(call: Record) -> str:
     if "error" in call:
         return f"Failed with {error_text(call['error'])}"
@@ -191,8 +189,8 @@ def _message(call: Record) -> str:
         return f"Split into {call['parts']} parts, of which {call['unended']} have not ended"
     if call["state"] == "running":
         return f"Running on {call.get('node', 'a worker that is gone')}"
-    if call["state"] == "snoozed":
-        return _ASLEEP[call.get("sleep", "snooze")].format(_written(call["wakes"]))
+    if "wakes" in call:
+        return _ASLEEP[call["sleeps_for"]].format(_written(call["wakes"]))
     return reasons.waiting_for_worker(queue_of(call["route"]))
 
 

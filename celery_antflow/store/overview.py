@@ -7,21 +7,27 @@ a call that moves while one is read may show twice or not at all.
 from __future__ import annotations
 
 import contextlib
+import heapq
 import itertools
 import json
 import time
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 from celery_antflow.errors import StoreUnavailable
+from celery_antflow.store.phrase import Phrase
 from celery_antflow.store.store import Store
 
 #: As `describe_calls.lua` or `describe_limits.lua` gives it, with the store's time as `now`.
 Record = dict[str, Any]
 
+_T = TypeVar("_T")
+
 _BATCH = 100
 # What comes before a call's id in the members of a list; see `lua/core/line.lua`.
 _LANE_WIDTH, _ORDER_WIDTH = 8, 20
+#: A line with more lanes than this is listed lane by lane.
+_MOST_LANES_MERGED = 16
 # Prometheus gives a scrape 10 s. What is left over is done by the next read.
 _MOST_SECONDS_TO_CATCH_UP = 5
 
@@ -42,6 +48,10 @@ class Overview:
     def __init__(self, store: Store) -> None:
         self._store = store
 
+    def now(self) -> float:
+        """Return the store's time in milliseconds."""
+        return float(self._store.call("describe_limits", {"ids": []})["now"])
+
     def tagged(self, tag: str) -> Iterator[Record]:
         """Yield the calls with this tag."""
         arguments = {"tag": tag}
@@ -54,6 +64,18 @@ class Overview:
     def calls(self, ids: Iterable[str]) -> Iterator[Record]:
         for batch in in_batches(ids):
             yield from self._calls({"ids": batch})
+
+    def heads(self, calls: list[Record]) -> list[bytes]:
+        """Return the first line of each call's message, which is empty if it has none."""
+        wanted = [{"id": call["id"], "failed": call["state"] == "failed"} for call in calls]
+        heads: list[bytes] = []
+        while len(heads) < len(wanted):
+            heads += self._store.run("read_heads", {"calls": wanted[len(heads) :]})
+        return heads
+
+    def candidate_ids(self, phrase: Phrase, *, failed: bool = False) -> Iterator[str]:
+        """Yield the calls that may have the phrase; with `failed`, the task ids of failed ones."""
+        return _without_repeats(self._candidate_ids({"clues": phrase.clues(), "failed": failed}))
 
     def owned_ids(self) -> Iterator[str]:
         """Yield the calls that some process runs, or waits for in a `with` block."""
@@ -96,10 +118,23 @@ class Overview:
         return int(self._command("ZCARD", f"line:{limit_id}"))
 
     def line_ids(self, limit_id: str, offset: int = 0, *, urgent: bool = False) -> Iterator[str]:
-        """Yield a limit's waiters, each lane in its order. `urgent`: those in a process."""
-        members = self._range(f"{'urgent' if urgent else 'line'}:{limit_id}", offset)
-        width = _ORDER_WIDTH if urgent else _LANE_WIDTH + _ORDER_WIDTH
-        return (member[width:] for member in members)
+        """Yield a limit's waiters in the order of their turns. `urgent`: those in a process."""
+        if urgent:
+            entries = self._range(f"urgent:{limit_id}", offset)
+            return (entry[_ORDER_WIDTH:] for entry in entries)
+        key = f"line:{limit_id}"
+        if 1 < len(lanes := self._lanes(key)) <= _MOST_LANES_MERGED:
+            in_lanes = (itertools.islice(self._range(key, it.start, 1000), len(it)) for it in lanes)
+            merged = heapq.merge(*in_lanes, key=lambda member: member[_LANE_WIDTH:])
+            members: Iterator[str] = itertools.islice(merged, offset, None)
+        else:
+            members = self._range(key, offset)
+        return (member[_LANE_WIDTH + _ORDER_WIDTH :] for member in members)
+
+    def last_in_line(self, limit_id: str) -> list[str]:
+        """Return the last waiter of one of the line's lanes, if there is any."""
+        members = self._command("ZRANGE", f"line:{limit_id}", -1, -1)
+        return [member.decode()[_LANE_WIDTH + _ORDER_WIDTH :] for member in members]
 
     def calls_without_a_worker(self, listed_routes: Iterable[str] = ()) -> Iterator[Record]:
         """Yield the calls that are ready to start, or to be reported as dropped.
@@ -150,17 +185,17 @@ class Overview:
         yield from self._limits(self._range(f"family:{family}", offset))
         yield from self._idle_buckets(f"buckets:{family}", max(0, offset - in_use), [])
 
-    def search(self, text: str) -> Iterator[Record]:
-        """Yield the limits whose id contains the text, in any case. An exact id comes first."""
+    def search(self, phrase: Phrase) -> Iterator[Record]:
+        """Yield the limits whose id has the phrase. An exact id comes first."""
         catch_up(self._store)
-        match = ("MATCH", f"*{''.join(map(_either_case, text))}*")
-        found = itertools.chain(
-            [text],
+        match = ("MATCH", phrase.pattern())
+        candidates = itertools.chain(
             self._scan("ZSCAN", "limits", *match),
             self._scan("HSCAN", "overrides", *match),
             self._scan("ZSCAN", "buckets", *match),
         )
-        return self._limits(_without_repeats(found))
+        found = (limit_id for limit_id in candidates if phrase.is_in([limit_id]))
+        return self._limits(_without_repeats(itertools.chain([phrase.text], found)))
 
     def overridden(self) -> Iterator[Record]:
         """Yield the limits and families for which an operator has set something."""
@@ -172,13 +207,36 @@ class Overview:
 
     def _idle_buckets(self, key: str, offset: int, left_out: list[str]) -> Iterator[Record]:
         # The list begins with buckets that have expired and have not been cleared from it yet.
-        now = self._store.call("describe_limits", {"ids": []})["now"]
+        now = self.now()
         start = offset + self._command("ZCOUNT", key, "-inf", now)
         ranks = (self._command("ZRANK", key, limit_id) for limit_id in left_out)
         for rank in sorted(rank for rank in ranks if rank is not None):
             start += rank <= start
         ids = itertools.filterfalse(set(left_out).__contains__, self._range(key, start))
         return (limit for limit in self._limits(ids) if not limit.get("in_use"))
+
+    def _lanes(self, key: str) -> list[range]:
+        """Return the ranks of each lane of a line, and stop once they are too many to merge."""
+        lanes, start = list[range](), 0
+        while len(lanes) <= _MOST_LANES_MERGED:
+            if not (first := self._command("ZRANGE", key, start, start)):
+                break
+            end = self._command("ZLEXCOUNT", key, "-", b"(" + first[0][:_LANE_WIDTH] + b"\xff")
+            lanes.append(range(start, end))
+            start = end
+        return lanes
+
+    def _candidate_ids(self, search: Record) -> Iterator[str]:
+        cursor = "0"
+        while True:
+            reply = self._store.call("find_calls", {**search, "cursor": cursor})
+            cursor = reply["cursor"]
+            yield from reply["ids"]
+            while reply["unread"]:
+                reply = self._store.call("find_calls", {**search, "ids": reply["unread"]})
+                yield from reply["ids"]
+            if cursor == "0":
+                return
 
     def _calls(self, arguments: Record) -> list[Record]:
         return _dated(self._store.call("describe_calls", arguments), "calls")
@@ -212,13 +270,6 @@ def _dated(reply: Record, field: str) -> list[Record]:
     return [{**record, "now": reply["now"]} for record in reply[field]]
 
 
-def _either_case(character: str) -> str:
-    """Return a pattern for SCAN, which compares bytes and so knows the cases of ASCII alone."""
-    if character.isascii() and character.isalpha():
-        return f"[{character.lower()}{character.upper()}]"
-    return f"\\{character}" if character in "*?[]\\" else character
-
-
 def _without_repeats(ids: Iterable[str]) -> Iterator[str]:
     seen = set()
     for limit_id in ids:
@@ -227,7 +278,7 @@ def _without_repeats(ids: Iterable[str]) -> Iterator[str]:
             yield limit_id
 
 
-def in_batches(ids: Iterable[str], size: int = _BATCH) -> Iterator[list[str]]:
+def in_batches(ids: Iterable[_T], size: int = _BATCH) -> Iterator[list[_T]]:
     remaining = iter(ids)
     while batch := list(itertools.islice(remaining, size)):
         yield batch

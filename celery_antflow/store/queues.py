@@ -15,6 +15,8 @@ class Backlog(NamedTuple):
     calls: int
     #: Seconds for which the oldest of them has lacked a worker.
     longest_wait: float
+    #: Whether a live worker consumes the route.
+    is_staffed: bool
 
 
 def backlogs(store: Store) -> Iterator[Backlog]:
@@ -22,7 +24,7 @@ def backlogs(store: Store) -> Iterator[Backlog]:
     catch_up(store, timers=True)
     # By route, since a scan can return one twice.
     for route, each in {each["route"]: each for each in _ready(store)}.items():
-        yield Backlog(route, each["calls"], each["waited"] / 1000)
+        yield Backlog(route, each["calls"], each["waited"] / 1000, each["staffed"])
     yield from _of_dead_processes(store)
 
 
@@ -43,7 +45,7 @@ def _of_dead_processes(store: Store) -> Iterator[Backlog]:
             # A `with` block has no queue. What lacks a worker is the first call behind it.
             for stuck in [call] if "route" in call else _first_waiters(overview, call["holds"]):
                 if "route" in stuck:
-                    yield Backlog(stuck["route"], 1, lapsed_for / 1000)
+                    yield Backlog(stuck["route"], 1, lapsed_for / 1000, stuck.get("staffed", True))
 
 
 def _first_waiters(overview: Overview, limit_ids: list[str]) -> Iterator[Record]:

@@ -51,9 +51,14 @@ def limits(rows: Iterable[LimitStatus]) -> list[str]:
 
 def queues(rows: Iterable[QueueStatus]) -> list[str]:
     return table(
-        ("QUEUE", "READY", "LONGEST WAIT"),
+        ("QUEUE", "READY", "LONGEST WAIT", "NOTES"),
         (
-            (queue.queue, formatting.number(queue.ready), formatting.duration(queue.longest_wait))
+            (
+                queue.queue,
+                formatting.number(queue.ready),
+                formatting.duration(queue.longest_wait),
+                "no worker consumes it" if queue.unstaffed else "",
+            )
             for queue in rows
         ),
     )
@@ -129,6 +134,7 @@ def _advice(found: Explanation) -> Iterator[str]:
     holders = [holder for holding in found.limits for holder in holding.holders]
     for queue in sorted({call.queue or "" for call in (*found.calls, *holders) if call.unstaffed}):
         yield f"No worker of the call's group consumes queue {queue}. Start one."
+        yield "If the broker was replaced since, give the workers antflow_old_broker_url."
     for limit in (holding.limit for holding in found.limits if holding.limit.paused):
         names = dict.fromkeys((limit.id, limit.family))
         yield "To lift the pause: " + " or ".join(f"antflow resume {shlex.quote(n)}" for n in names)

@@ -100,11 +100,12 @@ class History:
         families = read_families(store_for(self._app))
         totals = {family.name: Point(family.used, family.waiting) for family in families}
         self._samples.append(_Sample(now, totals, points, has_all_limits, self._advances(now)))
+        lines = (limit.id for limit in limits if limit.waiting and not limit.paused)
+        last_calls = overview.calls(itertools.chain(*map(overview.last_in_line, lines)))
         self._markers = {
-            limit.id: _Marker(call_id, length, now)
-            for limit in limits
-            if limit.waiting and not limit.paused and (length := overview.line_length(limit.id))
-            for call_id in itertools.islice(overview.line_ids(limit.id, length - 1), 1)
+            call["limit"]: _Marker(call["id"], call["ahead"] + 1, now)
+            for call in last_calls
+            if "limit" in call and "ahead" in call
         }
 
     def _advances(self, now: float) -> dict[str, Advance]:

@@ -12,6 +12,7 @@ from celery_antflow.monitor.queries import holders_of, overview_of
 from celery_antflow.monitor.views import CallStatus, LimitStatus
 from celery_antflow.store.families import FamilyTotals
 from celery_antflow.store.overview import Record
+from celery_antflow.store.phrase import Phrase
 
 MOST_MATCHES = 1000
 _KEYS_SHOWN = 5
@@ -51,7 +52,7 @@ def changed_by_operators(app: Celery, count: int) -> list[LimitStatus]:
 
 def search(app: Celery, text: str) -> list[LimitStatus]:
     """Return the limits with this text in their ids: its exact match, then the longest waits."""
-    found = _first(MOST_MATCHES, overview_of(app).search(text))
+    found = _first(MOST_MATCHES, overview_of(app).search(Phrase(text)))
     return sorted(found, key=lambda it: (it.id != text, -(it.longest_wait or 0), it.id))
 
 

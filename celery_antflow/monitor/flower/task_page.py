@@ -65,7 +65,8 @@ class TaskPage(Handler):
 def _brought_up_to_date(task: Any, call: CallStatus) -> Any:
     """Events can be late or lost, and Flower forgets its tasks when it restarts."""
     task = copy.copy(task) if task else Task(call.task_id, name=call.name)
-    task.state = _celery_state(call)
+    if not (task.state == states.RETRY and call.wakes):
+        task.state = _celery_state(call)
     task.args, task.kwargs = task.args or call.args or "", task.kwargs or call.kwargs or ""
     if call.error:
         task.exception = task.exception or call.error

@@ -1,6 +1,5 @@
 """The docs' Python examples, as a user's own test module."""
 
-
 import pytest
 
 from celery_antflow import control, task_blocked

@@ -3,6 +3,7 @@ import json
 from celery import Celery
 
 from celery_antflow import control
+from celery_antflow.apps import store_for
 from tests.harness import free_port, wait_until
 from tests.workers.monitor.commands import run_in_process
 from tests.workers.monitor.parking import mutex
@@ -17,7 +18,7 @@ def test_a_sound_set_up_passes_and_each_unsound_worker_is_named(make_site, make_
     site = make_site("monitored", antflow_store_url=store.url)
     site.start_worker(pool="threads", name="sound")
     site.wait_until_workers_answer()
-    wait_until(lambda: store.client.exists("antflow:{default}:1:leases"))
+    wait_until(lambda: store.client.exists(store_for(site.app).key("leases")))
     shown = run_in_process(site.app, "doctor", "--json", "--timeout=3")
     assert [finding["level"] for finding in json.loads(shown.stdout)] == ["ok", "ok"]
     assert shown.exit_code == 0
@@ -56,6 +57,12 @@ def test_doctor_accepts_a_policy_that_evicts_only_keys_with_a_ttl(make_redis):
     server = make_redis(maxmemory="100mb", maxmemory_policy="volatile-lru")
     with Celery(broker=server.url, fixups=[], set_as_current=False) as app:
         assert not any("volatile" in it.message for it in control.doctor(timeout=0.1, app=app))
+
+
+def test_doctor_names_a_result_backend_that_workers_would_refuse_as_the_store(shared_redis):
+    broker = f"amqp://127.0.0.1:{free_port()}"
+    with Celery(broker=broker, backend=shared_redis.url, fixups=[], set_as_current=False) as app:
+        assert "Workers will not start" in messages(control.doctor(timeout=0.1, app=app), "problem")
 
 
 def test_an_absent_store_or_broker_is_a_finding(app):

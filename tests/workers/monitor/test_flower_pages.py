@@ -298,7 +298,8 @@ def test_calls_are_listed_by_state(flower, gate):
     gate.enter("c", mutex("m"), queue="gpu")
     assert flower.page("/calls").follow("Pending").rows("calls") == [
         "1 shop.deploy b AGE Waiting for semaphore db (limit: 1) Cancel",
-        "2 shop.deploy c AGE Waiting for a worker on queue gpu No worker consumes it. Cancel",
+        "2 shop.deploy c AGE Waiting for a worker on queue gpu "
+        "No worker consumes its queue. Cancel",
     ]
 
 

@@ -42,6 +42,21 @@ def test_every_page_of_calls_is_a_slice_of_the_whole_list(app, filters, expected
         assert task_ids(page) == expected[offset : offset + 3]
 
 
+def test_a_line_with_calls_of_several_queues_is_listed_in_its_order(app, gate):
+    control.pause("mutex:m", app=app)
+    for task_id, queue in zip("abcdefg", "xyzyxxz", strict=True):
+        gate.enter(task_id, mutex("m"), queue=queue)
+    assert [call.position for call in control.list("mutex:m", app=app)] == [1, 2, 3, 4, 5, 6, 7]
+    assert task_ids(control.list("mutex:m", offset=2, count=3, app=app)) == "cde"
+
+
+def test_a_batch_is_listed_with_its_calls(app, gate):
+    gate.enter("ab", mutex("m"), batch={"tag": "t", "size": 3, "max_wait": 3_600_000})
+    calls = {call.task_id: call for call in control.list(app=app)}
+    assert set(calls) == {"a", "b", None} and calls[None].members == 2
+    assert calls["a"].message.startswith("Gathering a batch until") and not calls["a"].has_started
+
+
 @pytest.mark.usefixtures("crowd")
 def test_limits_come_longest_wait_first_and_idle_ones_last(app, gate):
     gate.enter("r", Need("rate", "api", 10, per=3600, cost=4), slots=1)

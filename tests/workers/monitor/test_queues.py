@@ -16,7 +16,7 @@ def test_only_calls_that_lack_a_worker_are_listed(app, gate, run):
 
     wait_until(lambda: control.queues(app=app)[0].longest_wait > 0)
     [queue] = json.loads(run("queues", "--json").stdout)
-    assert (set(queue), queue["ready"]) == ({"queue", "ready", "longest_wait"}, 4)
+    assert (set(queue), queue["ready"]) == ({"queue", "ready", "longest_wait", "unstaffed"}, 4)
     assert run("queues").stdout.splitlines()[1].split()[:2] == ["celery", "4"]
 
 

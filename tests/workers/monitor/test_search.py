@@ -81,7 +81,7 @@ def test_a_search_combines_with_a_state_a_limit_and_pages(app, gate):
 def test_long_messages_are_read_a_few_at_a_time(app, export):
     ids = [export.delay(f"tenant-{n}", blob="x" * 3_000_000).id for n in range(4)]
     assert sorted(found(app, "tenant-")) == sorted(ids)
-    assert [call.args for call in control.list(app=app)] == [f"('tenant-{n}',)" for n in range(4)]
+    assert {call.args for call in control.list(app=app)} == {f"('tenant-{n}',)" for n in range(4)}
 
 
 def test_a_search_goes_through_every_step_of_its_scan(app, gate):

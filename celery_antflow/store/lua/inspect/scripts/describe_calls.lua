@@ -7,10 +7,10 @@ local Util = require('base.util')
 local Call = require('core.call')
 local Limit = require('core.limit')
 local Line = require('core.line')
+local Liveness = require('inspect.liveness')
 local Split = require('pipeline.split')
 local Lease = require('workers.lease')
 local Ready = require('workers.ready')
-local Routes = require('workers.routes')
 
 local NONE = Util.NONE
 local MOST_TAGGED, MOST_LANES = 100, 16
@@ -24,7 +24,8 @@ local function scarce_need(tx, call)
     local full
     for _, id in ipairs(workers) do
       local node = (Lease.find(tx, id) or NONE).node or ''
-      full = limit_of(tx, {id = need.id .. '@' .. node, family = need.family or need.id, size = need.size})
+      local family = need.family or need.id
+      full = limit_of(tx, {id = need.id .. '@' .. node, family = family, size = need.size})
       if Limit.delay(tx, full, 0, need.cost) == 0 then full = nil end
       if not full then break end
     end
@@ -76,22 +77,27 @@ local function describe(tx, call)
     id = call.id, task_id = call.task_id, name = call.name, state = Call.shown_state(call),
     route = call.route, since = call.since, rank = call.rank, fate = call.fate,
     hold = call.hold and true, node = lease and lease.node, fair = call.fair, holds = {},
-    members = call.members,
+    members = call.members, snoozes = call.snoozes, needs = {},
+    lapsed = call.lease and Liveness.lapsed(tx, call.lease),
   }
   -- A member of a batch waits for whatever its batch does.
   local waiter = call.state == 'gathered' and Call.find(tx, call.batch.id) or call
   local need, limit = need_in_the_way(tx, waiter)
   if need then
     local rule = Limit.rule(tx, limit)
-    seen.limit, seen.size, seen.paused = need.id, rule.size, rule.paused
-    if Limit.misfit(tx, limit, need.cost) then seen.oversize, seen.cost = true, need.cost end
+    seen.limit, seen.size, seen.paused, seen.cost = need.id, rule.size, rule.paused, need.cost
+    seen.oversize = Limit.misfit(tx, limit, need.cost) == 'operator' or nil
   end
-  if waiter.state == 'ready' then seen.staffed = Routes.is_staffed(tx, waiter.route) end
+  if waiter.route and (waiter.state == 'ready' or seen.lapsed) then
+    seen.staffed = Liveness.is_staffed(tx, waiter.route)
+  end
   if waiter.wake then seen.wakes, seen.sleeps_for = waiter.wake, reason_to_sleep(waiter) end
   seen.ahead = calls_ahead(tx, waiter, need, limit)
   for _, each in ipairs(call.needs) do
     if each.held == 'reserved' or each.held == 'active' then table.insert(seen.holds, each.id) end
+    table.insert(seen.needs, each.id)
   end
+  for _, each in ipairs(call.per_worker or NONE) do table.insert(seen.needs, each.id) end
   return seen
 end
 
@@ -110,7 +116,8 @@ end
 function Script.run(tx, input)
   local ids, cursor, calls = input.ids or {}, nil, {}
   if input.tag then
-    for i, call in ipairs(Call.tagged(tx, input.tag, MOST_TAGGED, input.after)) do ids[i] = call.id end
+    local tagged = Call.tagged(tx, input.tag, MOST_TAGGED, input.after)
+    for i, call in ipairs(tagged) do ids[i] = call.id end
   elseif input.cursor then
     ids, cursor = scan(tx, input)
   end

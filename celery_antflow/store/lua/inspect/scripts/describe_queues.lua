@@ -1,11 +1,12 @@
 -- The ready calls of a page of queues, for the queue metrics. Changes nothing.
 -- in:  cursor
--- out: {routes, cursor}: for each route with ready calls, {route, calls, waited (ms)}
+-- out: {routes, cursor}: for each route with ready calls, {route, calls, waited (ms), staffed}
 local Script = ...
 local Index = require('base.index')
 local Records = require('base.records')
 local Call = require('core.call')
 local Line = require('core.line')
+local Liveness = require('inspect.liveness')
 local Fair = require('policies.fair')
 
 local MOST_LOOKED_AT = 32
@@ -38,7 +39,10 @@ function Script.run(tx, input)
   for i = 1, #page[2], 2 do
     local queue = Records.find(tx, 'queues', page[2][i])
     for route, count in pairs(queue and queue.ready or {}) do
-      routes[#routes + 1] = {route = route, calls = count, waited = longest_wait(tx, queue, route)}
+      routes[#routes + 1] = {
+        route = route, calls = count, waited = longest_wait(tx, queue, route),
+        staffed = Liveness.is_staffed(tx, route),
+      }
     end
   end
   return cjson.encode({routes = routes, cursor = tostring(page[1])})
