@@ -1,4 +1,4 @@
-"""The limited tasks that the first release can run too, so that the two can be compared."""
+"""The limited tasks that the last release can run too, so that the two can be compared."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ def add_tasks(app: Any, config: Config, journal: Journal) -> None:
     app.conf.antflow_store_url = config.store_url
     install(app)
 
-    @limited_task(app=app, name="in_line", shared=False, mutex="line")
+    @limited_task(app=app, name="in_line", shared=False, mutex="line", send_to="broker")
     def in_line() -> None:
         journal.note(0)
 

@@ -1,4 +1,4 @@
-"""The CPU time of a Redis that is the store and nothing else, against the first release."""
+"""The CPU time of a Redis that is the store and nothing else, against the last release."""
 
 from __future__ import annotations
 
@@ -57,5 +57,5 @@ def measure(effort: Effort) -> Iterator[Figure]:
             label = f"a call that {name}"
             yield Figure(f"Store CPU: {label}", now, "µs")
             against = ratios(now, before)
-            yield Figure(f"Against the first release: {label}", against, "times", ("at most", 0.5))
+            yield Figure(f"Against the last release: {label}", against, "times", ("at most", 0.6))
             yield Figure(f"One core carries: {label}", [1e6 / cost for cost in now], "calls/s")

@@ -79,7 +79,7 @@ local function load(tx, id, stored)
   for _, field in ipairs(OF_CALLS) do call[field] = nil end
   call.id = id
   Call.create(tx, call)
-  call.rank, call.since = rank, since
+  call.rank, call.since, call.joined = rank, since, tx.whole_now
   Calls.restore_permits(tx, call)
   if gives_up then Timer.set(tx, call, 'give_up', gives_up) end
   Index.add(tx, ORDER, class .. rank .. id)

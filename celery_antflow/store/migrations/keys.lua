@@ -51,7 +51,7 @@ local function move_rate(tx, key, id)
   old.id = id
   local limit = Records.put(tx, 'limit:', Limit.blank(old))
   limit.resume_at, limit.learned = old.resume_at, old.learned
-  if old.learned then old.learned.at = math.floor(tx.now) end
+  if old.learned then old.learned.at = tx.whole_now end
   local leaked = old.level and math.max(0, tx.now - tonumber(old.at)) * Limit.rule(tx, limit).leak
   if leaked and old.level > leaked then Rate.charge(tx, limit, old.level - leaked) end
 end

@@ -5,11 +5,11 @@
 -- directly, though it passes through the same states as any other.
 local Index = ...
 
-local PAGE = 8
+local PAGE = 4
 local ADDED, REMOVED, RESTORED = 1, 2, 3
 
 local function open(tx, key)
-  local index = {pending = {}}
+  local index = {pending = {}, front = nil, is_whole = nil}
   tx.indexes[key] = index
   return index
 end
@@ -33,32 +33,38 @@ function Index.remove(tx, key, member)
   local index = tx.indexes[key] or open(tx, key)
   index.pending[member] = index.pending[member] ~= ADDED and REMOVED or nil
   local front = index.front
-  for place = 1, front and #front or 0 do
+  if not front then return end
+  for place = 1, #front do
     if front[place] == member then return table.remove(front, place) end
   end
+end
+
+local function flush(tx, key, index)
+  local added, removed
+  for member, change in pairs(index.pending) do
+    if change == REMOVED then
+      if removed then removed[#removed + 1] = member else removed = {member} end
+    elseif added then
+      local count = #added
+      added[count + 1], added[count + 2] = '0', member
+    else
+      added = {'0', member}
+    end
+  end
+  if added then tx:run_all('ZADD', key, added) end
+  if removed then tx:run_all('ZREM', key, removed) end
 end
 
 function Index.flush(tx, key)
   local index = tx.indexes[key]
   if not (index and next(index.pending)) then return end
-  local added, removed = {}, {}
-  for member, change in pairs(index.pending) do
-    if change == REMOVED then
-      removed[#removed + 1] = member
-    else
-      local count = #added
-      added[count + 1], added[count + 2] = '0', member
-    end
-  end
+  flush(tx, key, index)
   index.pending = {}
-  if added[1] then tx:run_all('ZADD', key, added) end
-  if removed[1] then tx:run_all('ZREM', key, removed) end
 end
 
+-- For the end of a script.
 function Index.flush_all(tx)
-  for key, index in pairs(tx.indexes) do
-    if next(index.pending) then Index.flush(tx, key) end
-  end
+  for key, index in pairs(tx.indexes) do flush(tx, key, index) end
 end
 
 -- Runs a command that must see this script's changes.

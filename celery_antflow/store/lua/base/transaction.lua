@@ -38,10 +38,14 @@ end
 
 function Transaction.begin(keys, arguments, reads_any_format)
   local root = keys[1]:sub(1, -5)
+  local now = tonumber(arguments[1]) or store_time()
   local tx = setmetatable({
     meta_key = keys[1], root = root, prefix = root .. FORMAT .. ':', arguments = arguments,
-    now = tonumber(arguments[1]) or store_time(), steps = STEPS,
-    records = {}, indexes = {}, rules = {}, unsettled = {}, labels = {},
+    now = now, whole_now = math.floor(now), steps = STEPS,
+    records = {}, indexes = {}, limits = {}, rules = {}, unsettled = {}, labels = {}, queues = {},
+    -- Naming these now spares Lua the growing of this table, which costs as much as a command.
+    meta = nil, stored_meta = nil, sequence = nil, messages = nil, tombstones = nil, news = nil,
+    wanted = nil, announced = nil, paced = nil, strings = nil,
   }, instance)
   read_meta(tx)
   local format = tx.meta.migration and 'migrating' or tx.meta.format
@@ -75,6 +79,7 @@ end
 
 -- The same for a list of arguments of any length, even none.
 function Transaction:run_all(verb, key, list)
+  if #list <= MOST_ARGUMENTS then return list[1] and self:run(verb, key, unpack(list)) end
   for first = 1, #list, MOST_ARGUMENTS do
     self:run(verb, key, unpack(list, first, math.min(first + MOST_ARGUMENTS - 1, #list)))
   end
@@ -90,8 +95,9 @@ end
 -- For ranks, turns and fencing tokens. The numbers follow the clock, so they go on growing even
 -- after the store has lost its data.
 function Transaction:next_number()
-  local last = self.sequence or tonumber(self.meta.sequence) or 0
-  self.sequence = math.max(last + 1, math.floor(self.now * 1000))
+  local last = self.sequence
+    or math.max(tonumber(self.meta.sequence) or 0, math.floor(self.now * 1000) - 1)
+  self.sequence = last + 1
   self.meta.sequence = Util.digits(self.sequence)
   return self.meta.sequence
 end

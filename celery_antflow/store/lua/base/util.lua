@@ -12,7 +12,7 @@ function Util.add(record, field, amount)
 end
 
 -- cjson keeps 14 digits, so longer numbers are kept as text. Their fixed width makes them sort.
-function Util.digits(number) return string.format('%016.0f', number) end
+function Util.digits(number) return string.format('%016d', number) end
 
 -- `memory://` has no SHA-1. This stands in for it there, where no stranger chooses the text.
 local function weak_hash(text)

@@ -54,7 +54,8 @@ end
 
 -- A limit that the call has held since before an operator paused it.
 local function paused_need(tx, call)
-  for _, need in ipairs(tx.meta.overrides and call.needs or NONE) do
+  if not tx.meta.overrides then return nil end
+  for _, need in ipairs(call.needs) do
     local is_kept = need.held == 'active' and not need.until_held
     if is_kept and Limit.rule(tx, Limit.of(tx, need)).paused then return need end
   end
@@ -85,9 +86,8 @@ function Admission.start(tx, call, lease)
     if need.held ~= 'active' and need.held ~= 'spent' then Permits.take(tx, call, need) end
   end
   if call.give_up then Timer.cancel(tx, call, 'give_up') end
-  call.entered = call.entered or call.since
-  call.waited, call.token = math.floor(tx.now - call.since), tx:next_number()
-  call.since, call.passed, call.turn, call.longest_wait = math.floor(tx.now), nil, nil, nil
+  call.token = tx:next_number()
+  call.passed, call.turn, call.longest_wait, call.told = nil, nil, nil, nil
   Call.move(tx, call, 'running', lease)
 end
 
@@ -213,7 +213,7 @@ local function make_room(tx, limit, head, need)
   local has_lent = false
   while last and limit.mixed do
     local first, unused = Permits.reserver(tx, limit, 'first')
-    local delay = first and unused.reserved_at + UNUSED_TOO_LONG - tx.now or Util.NEVER
+    local delay = first and first.joined + UNUSED_TOO_LONG - tx.now or Util.NEVER
     if delay > 0 then return has_lent or delay end
     Call.attempt(tx, first, lend, unused)
     has_lent = true
@@ -262,7 +262,7 @@ local function review(tx, limit)
 end
 
 local function serve_line(tx, limit, count, head_of)
-  while limit[count] do
+  while limit[count] and (count == 'urgent' or not Line.is_stuck(tx, limit)) do
     local call = head_of(tx, limit)
     if call == nil then return end
     local rival = call and limit.urgent and not call.urgent and Line.urgent_head(tx, limit)
@@ -277,6 +277,7 @@ end
 -- that a worker can first claim the calls that running code would overtake.
 function Admission.settle_lines(tx)
   local unsettled = tx.unsettled
+  if not (unsettled[1] or tx.to_feed) then return end
   repeat
     local position = 1
     while unsettled[position] do

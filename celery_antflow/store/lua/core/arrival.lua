@@ -68,8 +68,7 @@ end
 function Arrival.wake(tx, call)
   if call.fate then return Call.move(tx, call, 'ending') end
   Call.detach(tx, call)
-  call.entered = call.entered or call.since
-  call.rank, call.since, call.waited_for = tx:next_number(), math.floor(tx.now), nil
+  call.rank, call.since, call.waited_for = tx:next_number(), tx.whole_now, nil
   Arrival.begin(tx, call)
 end
 

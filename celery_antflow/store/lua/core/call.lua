@@ -79,7 +79,7 @@ function Call.move(tx, call, state, detail)
   local from, to = STATES[call.state], STATES[state]
   if not from[state] then error('a call cannot go from ' .. call.state .. ' to ' .. state) end
   if from.exit then from.exit(tx, call, detail) end
-  call.state, call.joined = state, math.floor(tx.now)
+  call.state, call.joined = state, tx.whole_now
   Records.touch(tx, 'calls', call.id)
   if not to.enter then return end
   if call.item then Item.on_move(tx, call) end
@@ -171,7 +171,7 @@ end
 -- The new call is `admitting`.
 function Call.create(tx, call, message)
   call.state, call.priority = 'admitting', call.priority or 0
-  call.rank, call.since = tx:next_number(), math.floor(tx.now)
+  call.rank, call.since = tx:next_number(), tx.whole_now
   Records.put(tx, 'calls', call)
   if message then Call.set_message(tx, call.id, message) end
   for _, tag in ipairs(call.tags or NONE) do Index.add(tx, 'tags', tag .. call.id) end

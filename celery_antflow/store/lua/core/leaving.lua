@@ -95,7 +95,7 @@ end
 -- For a call that will start again: it gives up what it had on its worker, and pays its rates anew.
 local function leave_worker(tx, call)
   if call.seat then Seats.vacate(tx, call) end
-  call.urgent, call.since = nil, math.floor(tx.now)
+  call.urgent, call.since = nil, tx.whole_now
   for i = #call.needs, 1, -1 do
     local need = call.needs[i]
     if need.bound then

@@ -5,6 +5,7 @@
 --   holders       how many calls have units, in use or reserved
 --   reservations  how many of those have not started
 --   waiting       how many calls stand in its line, and `urgent` in its line of running code
+--   last_reserved no reservation is further back than this order
 --   changed       monitoring has yet to catch up with it; see `inspect/ledger.lua`
 --
 -- A rate has `per`. It has no `used`, since a start charges it and nothing is given back.
@@ -55,6 +56,7 @@ function Limit.find(tx, id)
   local limit, is_fresh = Records.find(tx, 'limit:', id)
   if not limit or type(limit.size) ~= 'number' then return nil end
   if is_fresh and limit.per then Rate.drain(tx, limit) end
+  tx.limits[id] = limit
   return limit
 end
 
@@ -67,7 +69,7 @@ function Limit.blank(need)
 end
 
 function Limit.of(tx, need)
-  local limit = Limit.find(tx, need.id)
+  local limit = tx.limits[need.id] or Limit.find(tx, need.id)
   if limit then return limit end
   limit = Records.put(tx, 'limit:', Limit.blank(need))
   -- An idle limit has no record. One that has holders or waiters has lost it.

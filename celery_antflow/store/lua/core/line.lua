@@ -24,7 +24,7 @@ Line.FIRM = 'firm....'
 Line.ASIDE = 'aside...'
 Line.URGENT = ''
 
-function Line.order(priority, turn) return (5000 + priority) .. turn end
+function Line.order(priority, turn) return (priority == 0 and '5000' or 5000 + priority) .. turn end
 
 function Line.order_at(call, need)
   return Line.order(need.ordered and 0 or call.priority, need.turn)
@@ -40,11 +40,13 @@ end
 
 function Line.lane_of(tx, call, need)
   if need.key or need.place then return Line.FIRM end
-  local name = call.route and Routes.lane(call.route) or ''
-  for _, other in ipairs(call.per_worker or NONE) do name = name .. '\n' .. other.id end
+  local name = call.route and Routes.lane(tx, call.route) or ''
+  -- With their costs, since an operator's size can hold up heavy calls alone.
+  for _, own in ipairs(call.per_worker or NONE) do name = name .. '\n' .. own.id .. own.cost end
+  if not need.per then return tx:label(name) end
   -- A rate's units spoil while they are reserved, so calls that lack other things may use them.
   local is_later = false
-  for _, other in ipairs(need.per and call.needs or NONE) do
+  for _, other in ipairs(call.needs) do
     if is_later and other.held ~= 'active' then name = name .. '\n' .. other.id end
     is_later = is_later or other == need
   end
@@ -151,6 +153,16 @@ function Line.lane_head(tx, limit, lane, entry)
   if call or not entry then return call end
   Line.clear(tx, limit, 'line:' .. limit.id, lane .. entry, entry)
   return false
+end
+
+-- Whether the line is sure to stay as it is, which most hand-overs can tell without reading a call:
+-- the limit is full, and no reservation is behind the head.
+function Line.is_stuck(tx, limit)
+  if limit.mixed or limit.per then return false end
+  local capacity = Limit.rule(tx, limit).capacity
+  if (limit.used or 0) + (limit.reserved or 0) < capacity then return false end
+  local member = limit.last_reserved and Index.head(tx, 'line:' .. limit.id)
+  return not member or limit.last_reserved < member:sub(LANE_WIDTH + 1)
 end
 
 function Line.head(tx, limit)

@@ -58,7 +58,7 @@ function Permits.count(tx, limit, need, sign)
     if need.lane == Line.URGENT then add(limit, 'promised', units) end
   end
   -- Fractional costs leave rounding errors.
-  if not limit.reservations then limit.reserved, limit.promised = nil, nil end
+  if not limit.reservations then limit.reserved, limit.promised, limit.last_reserved = nil, nil, nil end
   if not limit.holders then limit.used, limit.borrowed, limit.overtaken = nil, nil, nil end
 end
 
@@ -88,11 +88,15 @@ function Permits.set(tx, call, need, held)
   end
   need.held, need.slot = held, held == 'active' and take_slot(tx, limit) or nil
   if held then
-    if held == 'reserved' and not is_firm(need) then Line.note_lane(tx, limit, need.lane) end
-    Index.add(tx, key, member_of(call, need))
+    local member = member_of(call, need)
+    if held == 'reserved' and not is_firm(need) then
+      local order = member:sub(2)
+      if not limit.last_reserved or limit.last_reserved < order then limit.last_reserved = order end
+      Line.note_lane(tx, limit, need.lane)
+    end
+    Index.add(tx, key, member)
     Permits.count(tx, limit, need, 1)
   end
-  if held ~= 'reserved' then need.reserved_at = nil end
   if was and not (was == 'reserved' and held == 'active') then
     Limit.unsettle(tx, limit)
   else
@@ -100,10 +104,7 @@ function Permits.set(tx, call, need, held)
   end
 end
 
-function Permits.reserve(tx, call, need)
-  Permits.set(tx, call, need, 'reserved')
-  need.reserved_at = math.floor(tx.now)
-end
+function Permits.reserve(tx, call, need) Permits.set(tx, call, need, 'reserved') end
 
 -- The need leaves its lane, and gives up its turn unless that is what orders a key.
 function Permits.end_turn(tx, call, need, was_served)

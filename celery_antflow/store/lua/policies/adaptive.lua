@@ -33,7 +33,7 @@ function Adaptive.fall(tx, limit, pause)
   local fall = last and last.progress >= SOON and SMALL_FALL or BIG_FALL
   limit.learned = {
     rate = math.max(rate * fall, limit.min_rate), refused = rate, progress = 0,
-    at = math.floor(tx.now),
+    at = tx.whole_now,
     calm_at = math.ceil(tx.now + pause + MOMENT * round_seconds(limit) * 1000),
   }
   tx.rules[limit.id] = nil
@@ -46,7 +46,7 @@ function Adaptive.climb(tx, limit, amount)
   local learned = limit.learned
   -- One large cost says no more about the service than one round does.
   local rounds = math.min(amount / learned.rate * limit.per / round_seconds(limit), 1)
-  learned.progress, learned.at = learned.progress + rounds, math.floor(tx.now)
+  learned.progress, learned.at = learned.progress + rounds, tx.whole_now
   learned.rate = learned.rate * math.exp(growth(learned) * rounds)
   if learned.rate >= Limit.rule(tx, limit).size then limit.learned = nil end
   tx.rules[limit.id] = nil

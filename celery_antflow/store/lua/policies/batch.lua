@@ -76,12 +76,11 @@ end
 local function count(tx, batch, member, sign)
   batch.members, batch.bytes = batch.members + sign, batch.bytes + sign * member.batch.bytes
   each_sum(batch, member, function(need, cost)
-    local held, reserved_at = need.held, need.reserved_at
+    local held = need.held
     if held == 'active' or held == 'spent' then return end
     if held then Permits.set(tx, batch, need, nil) end
     need.cost = math.max(0, need.cost + sign * cost)
     if held then Permits.set(tx, batch, need, held) end
-    need.reserved_at = reserved_at
     if batch.line == need.id then Limit.review(tx, Limit.of(tx, need)) end
   end)
   Call.touch(tx, batch)

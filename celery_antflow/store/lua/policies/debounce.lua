@@ -40,8 +40,8 @@ local function needs_text(needs)
   return table.concat(parts, '\n')
 end
 
-local function has_same_needs(one, other)
-  return Routes.queue(one.route) == Routes.queue(other.route)
+local function has_same_needs(tx, one, other)
+  return Routes.queue(tx, one.route) == Routes.queue(tx, other.route)
     and needs_text(one.needs) == needs_text(other.needs)
     and needs_text(one.per_worker) == needs_text(other.per_worker)
 end
@@ -98,7 +98,7 @@ end
 
 local function join(tx, standing, call, message, is_from_sender)
   local is_due = standing and (standing.merge.deadline or NEVER) <= tx.now
-  if is_due and not has_same_needs(standing, call) then
+  if is_due and not has_same_needs(tx, standing, call) then
     Call.untag(tx, standing.id, call.merge.tag)
     standing = nil
   end

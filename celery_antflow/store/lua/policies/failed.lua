@@ -45,10 +45,10 @@ local function make_room(tx, bytes)
 end
 
 function Failed.keep(tx, call, leave)
-  local message, task_id, now = Call.message(tx, call.id), call.task_id, math.floor(tx.now)
+  local message, task_id, now = Call.message(tx, call.id), call.task_id, tx.whole_now
   local record = {
     name = call.name, task_id = task_id, route = call.route, error = cjson.decode(leave.error),
-    entered = call.entered or call.since, failed = now, bytes = #message + #leave.error,
+    entered = call.since, failed = now, bytes = #message + #leave.error,
     expires = math.floor(math.min(now + leave.keep_for, 9e12)),
   }
   if tx:run('HEXISTS', 'failed', task_id) == 1 then Failed.forget(tx, task_id) end

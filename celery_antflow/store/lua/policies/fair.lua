@@ -51,7 +51,7 @@ local function take(tx, line, holder, call, key, lane_head)
     start = math.max(start, math.min(clock, head and head.arrived and tonumber(head.turn) or clock))
   end
   holder.turn = digits(math.min(start + step_of(call), LAST_TURN))
-  holder.arrived, line.clocks[priority] = math.floor(tx.now), digits(clock)
+  holder.arrived, line.clocks[priority] = tx.whole_now, digits(clock)
   Index.add(tx, index, key .. holder.turn .. call.id)
   Index.add(tx, index, 'a' .. digits(holder.arrived) .. call.id)
   Util.add(line, 'turns', 1)
@@ -103,12 +103,10 @@ function Fair.end_turn_at_limit(tx, call, need, was_served)
   if not following then return end
   local its_need = Call.need_of(following, need.id)
   local is_waiting, is_reserved = following.line == need.id, its_need.held == 'reserved'
-  local reserved_at = its_need.reserved_at
   if is_waiting then Line.remove(tx, following) end
   if is_reserved then Permits.set(tx, following, its_need, nil) end
   its_need.turn = turn
   if is_reserved then Permits.set(tx, following, its_need, 'reserved') end
-  its_need.reserved_at = reserved_at
   if is_waiting then Line.add(tx, following, its_need) end
 end
 

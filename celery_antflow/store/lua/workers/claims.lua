@@ -21,8 +21,11 @@ function Claims.grant(tx, call)
   local grant = {
     id = call.id, token = call.token, slots = {}, task_id = call.task_id, name = call.name,
     route = call.route,
-    waited = call.fate and math.floor(tx.now - call.since) or call.waited,
+    waited = (call.state == 'running' and call.joined or tx.whole_now) - call.since,
     waited_for = call.fate_limit or call.waited_for, awaited = call.conflict and true,
+    snoozes = call.snoozes, again = call.again, deliveries = call.deliveries,
+    expiry_waived = call.expiry_waived, wants_result = call.wants_result,
+    unplanned = call.unplanned and {acks_late = call.acks_late, route = call.route},
   }
   for _, need in ipairs(call.needs) do
     if need.held == 'active' then
@@ -36,9 +39,6 @@ function Claims.grant(tx, call)
       end
     end
   end
-  grant.snoozes, grant.again, grant.deliveries = call.snoozes, call.again, call.deliveries
-  grant.expiry_waived, grant.wants_result = call.expiry_waived, call.wants_result
-  grant.unplanned = call.unplanned and {acks_late = call.acks_late, route = call.route}
   if call.fate then
     grant.fate, grant.limit, grant.size = call.fate, call.fate_limit, call.fate_size
     grant.problem, grant.standing = call.problem, call.standing
@@ -88,9 +88,9 @@ end
 
 -- The first call of a queue that the worker can take, or nil. False means: ask again.
 local function first_call(tx, lease, subscription)
-  local first, its_route
+  local counts, first, its_route = Ready.counts(tx, subscription.id), nil, nil
   for _, route in ipairs(subscription.routes) do
-    local member = Ready.count(tx, route) > 0 and Skips.first_open(tx, lease, route)
+    local member = counts[route] and Skips.first_open(tx, lease, route)
     if member and not (first and first < member) then first, its_route = member, route end
   end
   if not first then return nil end
@@ -128,8 +128,9 @@ local function note_paced(tx, lease, ids)
 end
 
 local function has_calls(tx, subscription)
+  local counts = Ready.counts(tx, subscription.id)
   for _, route in ipairs(subscription.routes) do
-    if Ready.count(tx, route) > 0 then return true end
+    if counts[route] then return true end
   end
 end
 
@@ -143,9 +144,8 @@ function Claims.take(tx, lease, slots, paced_ids, hand_out)
   while looks > 0 do
     local subscription = Offers.first(tx, lease)
     if not subscription then return false end
-    local call = has_calls(tx, subscription)
-    if call and slots <= 0 then return true end
-    call = call and first_call(tx, lease, subscription)
+    if slots <= 0 and has_calls(tx, subscription) then return true end
+    local call = first_call(tx, lease, subscription)
     looks = looks - 1
     if call == nil then
       Offers.withdraw(tx, lease, subscription)
@@ -159,7 +159,7 @@ function Claims.take(tx, lease, slots, paced_ids, hand_out)
       elseif not tx:spend() then
         slots = 0
       end
-      if tx.unsettled[1] or tx.to_feed then Admission.settle_lines(tx) end
+      Admission.settle_lines(tx)
     end
   end
   return true

@@ -130,7 +130,7 @@ end
 
 -- After a silence from everyone, the store was probably away, so peers get time to renew.
 function Lease.reap_lapsed(tx, beat_interval)
-  local meta, now = tx.meta, math.floor(tx.now)
+  local meta, now = tx.meta, tx.whole_now
   if meta.beat_at and now - meta.beat_at > 2.5 * beat_interval then meta.back_at = now end
   meta.beat_at = now
   Lease.close_lapsed(tx, now)

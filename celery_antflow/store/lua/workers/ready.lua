@@ -37,14 +37,17 @@ function Ready.first_in_lane(tx, route, prefix)
 end
 
 function Ready.queue(tx, route)
-  local id = Routes.queue(route)
+  local id = Routes.queue(tx, route)
   return Records.find(tx, 'queues', id) or Records.put(tx, 'queues', {id = id, ready = {}})
 end
 
-function Ready.count(tx, route)
-  local queue = Records.find(tx, 'queues', Routes.queue(route))
-  return queue and queue.ready[route] or 0
+-- By route: how many ready calls a queue has.
+function Ready.counts(tx, queue_id)
+  local queue = Records.find(tx, 'queues', queue_id)
+  return queue and queue.ready or Util.NONE
 end
+
+function Ready.count(tx, route) return Ready.counts(tx, Routes.queue(tx, route))[route] or 0 end
 
 local function change_lane(tx, route, lane, member, verb)
   local before = Ready.first_in_lane(tx, route, lane)
@@ -129,14 +132,14 @@ function Ready.call_of(tx, route, member)
   if lane then change_lane(tx, route, lane, member, Index.remove)
   else Index.remove(tx, 'ready:' .. route, member) end
   Util.add(Ready.queue(tx, route).ready, route, -1)
-  Records.touch(tx, 'queues', Routes.queue(route))
+  Records.touch(tx, 'queues', Routes.queue(tx, route))
   if not call then Repair.salvage(tx, id, route) end
   return false
 end
 
 -- The route may have lost its last worker.
 function Ready.on_worker_gone(tx, route)
-  local queue = Records.find(tx, 'queues', Routes.queue(route))
+  local queue = Records.find(tx, 'queues', Routes.queue(tx, route))
   if queue and queue.abandon and tx:run('EXISTS', 'workers:' .. route) == 0 then
     Timer.at(tx, tx.now + queue.abandon, 'abandon', route)
   end

@@ -17,10 +17,15 @@ local Skips = require('workers.skips')
 local MOST_LOOKED_AT = 16
 
 -- The id of a route's queue is that queue's route for any group. A broadcast is its own queue.
-function Routes.queue(route) return (route:gsub('^[^@~|][^~|]*([~|])', '*%1', 1)) end
+function Routes.queue(tx, route)
+  tx.queues[route] = tx.queues[route] or route:gsub('^[^@~|][^~|]*([~|])', '*%1', 1)
+  return tx.queues[route]
+end
 
 -- The default group's calls share their lanes with those for any group, and so keep their order.
-function Routes.lane(route) return (route:gsub('^default([~|])', '*%1', 1)) end
+function Routes.lane(tx, route)
+  return route:find('^default[~|]') and Routes.queue(tx, route) or route
+end
 
 -- The `~broker|` of a route, or '' if it names no broker.
 function Routes.broker(route) return route:match('^[^|~]*(~[^|]*|)') or '' end
@@ -29,7 +34,7 @@ function Routes.kind_for(lease) return 'lease:' .. lease.id .. ':queues' end
 
 -- The worker's subscription, if it takes the calls of this route.
 function Routes.subscription(tx, lease, route)
-  local subscription = Records.find(tx, Routes.kind_for(lease), Routes.queue(route))
+  local subscription = Records.find(tx, Routes.kind_for(lease), Routes.queue(tx, route))
   if not subscription then return nil end
   for _, own in ipairs(subscription.routes) do
     if own == route then return subscription end
@@ -75,7 +80,7 @@ function Routes.set(tx, lease, routes)
   local was_worker, subscriptions, by_queue, count = lease.queues, {}, {}, 0
   if was_worker then unsubscribe(tx, lease) end
   for _, route in ipairs(routes) do
-    local queue = Routes.queue(route)
+    local queue = Routes.queue(tx, route)
     if not by_queue[queue] then
       by_queue[queue] = {id = queue, position = #subscriptions + 1, routes = {}}
       subscriptions[#subscriptions + 1] = Records.put(tx, Routes.kind_for(lease), by_queue[queue])
