@@ -71,7 +71,9 @@ def runs(rows: Iterable[RunStats]) -> list[str]:
             yield (*head, "-", "-", "-", "-", "")
             return
         for name, stage in run.stages.items():
-            yield (*head, name, stage.waiting, stage.running, stage.snoozed, stage.message or "")
+            skipped = f"{stage.skipped:,} skipped" if stage.skipped else None
+            notes = "; ".join(filter(None, [skipped, stage.message]))
+            yield (*head, name, stage.waiting, stage.running, stage.snoozed, notes)
             head = ("", "", "")
 
     return table(

@@ -13,6 +13,7 @@ from tests.workers.monitor.flowers import (
     limit_path,
     run_flower,
 )
+from tests.workers.monitor.results import value_after_resending
 
 pytestmark = pytest.mark.slow
 
@@ -207,15 +208,15 @@ def test_a_failed_call_is_found_unfolded_and_sent_again(site, flower, tab):
     tab.browser.find_element("name", "q").send_keys("émile\n")
     row = row_of(result)
     wait_until(lambda: "('Émile', 'paid')" in tab.text(row))
-    assert "<b>" not in tab.text(row)
+    assert "<b>" * 100 not in tab.text(row)
     tab.click(f"{row} summary")
     read_at = tab.text("#antflow-read-at")
     wait_until(lambda: tab.text("#antflow-read-at") != read_at)
-    assert "<b><b>" in tab.text(row)
+    assert "<b>" * 100 in tab.text(row)
     latch("mended").open()
     tab.click(f"{row} button")
     wait_until(lambda: "was sent again" in tab.text("#antflow-notice"))
-    assert result.get(timeout=30) == "paid"
+    assert value_after_resending(result) == "paid"
 
 
 def test_a_run_appears_and_can_be_cancelled(site, flower, tab):

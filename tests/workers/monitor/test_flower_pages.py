@@ -5,6 +5,8 @@ import re
 import pytest
 
 from celery_antflow import control, status
+from celery_antflow.send.brokers import broker_mark
+from celery_antflow.store.records import route
 from tests.harness import Site, wait_until
 from tests.workers.monitor.flowers import CONSOLE, MARKUP, limit_path, run_flower
 from tests.workers.monitor.parking import Gate, mutex, semaphore
@@ -198,7 +200,7 @@ def test_a_tasks_page_cancels_with_no_worker_up_and_shows_what_came_of_it(flower
 
 def test_a_call_that_sleeps_before_its_start_is_pending_and_says_why(site, flower, gate):
     debounced = site.tasks.index.delay("acme")
-    delayed = site.tasks.deliver.apply_async(["acme", 1], countdown=600)
+    delayed = site.tasks.deliver.apply_async(("acme", 1), countdown=600)
     for call, reason in ((debounced, "Debounced until"), (delayed, "Delayed until")):
         page = flower.page(f"/task/{call.id}")
         assert f"Now {reason}" in page.text and "Status PENDING Arguments ('acme'," in page.text
@@ -272,13 +274,15 @@ def test_an_adaptive_rate_shows_its_current_rate(flower, gate):
     assert "adaptive, now 200/h" in flower.page(limit_path("rate:api")).text
 
 
-def test_queues_show_the_calls_that_lack_only_a_worker(flower, gate):
+def test_queues_show_the_calls_that_lack_only_a_worker(site, flower, gate):
+    ours, gpu = (route("default", queue, broker_mark(site.app)) for queue in ("celery", "gpu"))
+    gate.exchange(subscription={"routes": [ours]})
     assert flower.page("/limits").rows("queues") == ["No call in the store waits for a worker."]
-    gate.enter("abcd", semaphore("db", 3), slots=1)
+    gate.enter("abcd", semaphore("db", 3), slots=1, route=ours)
     page = flower.page("/limits")
     assert "2 calls without a worker." in page.text
     assert page.rows("queues") == ["celery 2 AGE Only a free worker is missing."]
-    gate.enter("e", queue="gpu")
+    gate.enter("e", route=gpu)
     assert flower.page("/limits").rows("queues")[1] == "gpu 1 AGE No worker consumes this queue."
 
 
@@ -296,10 +300,10 @@ def test_a_fair_line_shows_whose_turn_each_call_is(flower, gate):
 def test_calls_are_listed_by_state(flower, gate):
     gate.enter("ab", semaphore("db", 1), slots=1)
     gate.enter("c", mutex("m"), queue="gpu")
+    unstaffed = "No worker consumes its queue."
     assert flower.page("/calls").follow("Pending").rows("calls") == [
         "1 shop.deploy b AGE Waiting for semaphore db (limit: 1) Cancel",
-        "2 shop.deploy c AGE Waiting for a worker on queue gpu "
-        "No worker consumes its queue. Cancel",
+        f"2 shop.deploy c AGE Waiting for a worker on queue gpu {unstaffed} Cancel",
     ]
 
 

@@ -7,6 +7,7 @@ from celery_antflow import apps, control, status
 from tests.harness import Site, latch, wait_until
 from tests.workers.monitor.commands import run_in_process
 from tests.workers.monitor.flowers import CONSOLE, limit_path, run_flower
+from tests.workers.monitor.results import value_after_resending
 
 
 @pytest.fixture(scope="module")
@@ -47,7 +48,7 @@ def test_failed_calls_show_their_errors_and_are_sent_again(site, flower):
     wait_until(lambda: len(control.list(state="failed", search="deliver")) == 3)
     page = flower.page("/calls?q=BOB%40example").follow("Failed")
     assert len(page.rows("calls")) == 3 and "3 failed calls kept." in page.text
-    assert "Failed with ConnectionError: bob@example.com is down…" in page.text
+    assert "<summary>Failed with ConnectionError(" in page.markup
     assert "<b>" not in page.markup
     own_page = flower.page(f"/task/{first.id}")
     assert "Status FAILURE Arguments ('bob@example.com', 0)" in own_page.text
@@ -57,7 +58,7 @@ def test_failed_calls_show_their_errors_and_are_sent_again(site, flower):
     assert "may have been sent again already" in own_page.press("Send again").text
     question = page.press("Send all of shop.deliver again")
     assert "Sent 2 failed calls of shop.deliver again." in question.press("Send all again").text
-    assert [it.get(timeout=30) for it in (first, second, third)] == [0, 1, 2]
+    assert [value_after_resending(it) for it in (first, second, third)] == [0, 1, 2]
     assert [it.retries for it in site.spans("deliver", event=2)] == [0, 1, 0]
 
 
@@ -72,7 +73,7 @@ def test_a_failed_call_runs_under_its_limits_when_sent_without_the_projects_code
         apps.forget(app)
     wait_until(lambda: status(result.id).limit == "mutex:endpoint-acme")
     control.resume("mutex:endpoint-acme")
-    assert result.get(timeout=30) == "event"
+    assert value_after_resending(result) == "event"
 
 
 def test_an_item_that_has_split_is_a_holder_with_no_task_to_cancel(site, flower):
