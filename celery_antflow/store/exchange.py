@@ -9,8 +9,8 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from celery_antflow.errors import StoreUnavailable
-from celery_antflow.store import protocol
+from celery_antflow.errors import StoreUnavailable, StoreUpgrading
+from celery_antflow.store import migrations, protocol
 from celery_antflow.store.leases import inbox
 from celery_antflow.store.leases.worker_lease import WorkerLease
 from celery_antflow.store.outage import Outage
@@ -56,6 +56,8 @@ class ExchangeClient:
         self.is_failing = False
         #: While it is failing: why, if that is known.
         self.last_error: StoreUnavailable | None = None
+        #: The route for the worker's whole broker, which a migration needs.
+        self.broker: str | None = None
         #: Set when the store may have lost writes. The caller clears it, and sends an `audit`.
         self.needs_audit = False
         self._on_change = on_change
@@ -136,6 +138,8 @@ class ExchangeClient:
         while not answer and not self.lease.is_closed:
             store = self.lease.store if self.is_failing else self._first_try
             try:
+                if isinstance(self.last_error, StoreUpgrading) and self.broker:
+                    migrations.migrate(self.lease.store.call, self.broker)
                 if not self.lease.is_good:
                     self.lease.renew(store)
                 answer = self._try(store.run, request)

@@ -60,6 +60,7 @@ class Gate:
             self.session = self._last_session = Session(
                 self._consumer, self._worker, self.slots, self.exchanges.client, self.driver.wake
             )
+            self.exchanges.client.broker = self.session.routes.subscription.get("broker")
 
     def close(self) -> None:
         with self.driver.lock:

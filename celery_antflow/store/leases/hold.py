@@ -21,7 +21,7 @@ from celery_antflow.store.store import Store
 
 _WHY_DROPPED = {
     "skipped": "{limit} was taken, and on_conflict is 'skip'",
-    "superseded": "a newer call took its place at {limit}, and on_conflict is 'latest'",
+    "superseded": "a newer call took its place at {limit}, and on_conflict is 'latest' or 'replace'",
 }
 # The lease's thread hands the permit over. Another attempt is needed only at a further rate.
 _PAUSE_AFTER_SKIP = 0.05
@@ -57,6 +57,10 @@ class Hold:
             self._call["urgent"] = True
         if plan.on_conflict != "wait":
             self._call["conflict"] = plan.on_conflict
+        if plan.stamp:
+            self._call["sent"], self._call["sender"] = plan.stamp
+        if plan.is_retry:
+            self._call["retry"] = True
         if plan.share:
             self._call["fair"] = {"key": plan.share.key, "weight": plan.share.weight}
         timeout = math.inf if plan.wait_timeout is None else plan.wait_timeout
