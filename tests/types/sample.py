@@ -11,9 +11,17 @@ from celery.result import AsyncResult
 from typing_extensions import assert_type
 
 import celery_antflow
-from celery_antflow import Fair, Permit, RateLimit, Semaphore, Snooze, limited_task, mutex
-from celery_antflow.limits.batching import Batch
-from celery_antflow.tasks.types import LimitedTask
+from celery_antflow import (
+    Batch,
+    Fair,
+    LimitedTask,
+    Permit,
+    RateLimit,
+    Semaphore,
+    Snooze,
+    limited_task,
+    mutex,
+)
 
 app = Celery("shop")
 celery_antflow.install(app)
