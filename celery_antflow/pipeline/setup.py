@@ -41,14 +41,10 @@ def install_pipeline_support(app: Any) -> None:
     if amend_record not in hooks.before_enter:
         hooks.before_enter.append(amend_record)
         hooks.before_start.append(hint_at_asyncio_pool)
-    if app.finalized:
-        _register_tasks(app)
-    else:
-        app.on_after_finalize.connect(_register_tasks)
-
-
-def _register_tasks(sender: Any, **_: object) -> None:
-    """`shared_task` would not do: Celery's test fixtures forget such tasks between two tests."""
+    # `shared_task` would not do: Celery's test fixtures forget such tasks between two tests.
     for name, (function, options) in _OWN_TASKS.items():
-        sender.task(name=name, shared=False, **{**_COMMON, **options})(function)
-    register_functions(sender)
+        app.task(name=name, shared=False, **{**_COMMON, **options})(function)
+    if app.finalized:
+        register_functions(app)
+    elif app.on_after_finalize:  # A spawned process's app has none yet, and imports its own stages.
+        app.on_after_finalize.connect(register_functions)

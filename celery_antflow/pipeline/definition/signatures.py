@@ -41,13 +41,13 @@ def as_task(given: object) -> Any:
     return _tasks[given]
 
 
-def register_functions(app: Any) -> None:
+def register_functions(sender: Any, **_: object) -> None:
     """Give a finalized app any of the stages' functions that it lacks."""
     for function in _tasks:
         name, module = function.__name__, function.__module__
         is_current = getattr(sys.modules.get(module), name, None) is function
-        if is_current and app.gen_task_name(name, module) not in app.tasks:
-            register_function(function, app=app, shared=False)
+        if is_current and sender.gen_task_name(name, module) not in sender.tasks:
+            register_function(function, app=sender, shared=False)
 
 
 def signature_of(task: Any) -> Any:
