@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -21,6 +22,8 @@ from tests.harness.pages import REPOSITORY
 from tests.harness.release import install_release
 
 QUEUE = "celery"
+
+_CELERY = (sys.executable, "-m", "celery", "-A", "benchmarks.apps.served")
 
 
 class Burst(NamedTuple):
@@ -41,6 +44,8 @@ class Testbed:
         self.app = make_app(self.config)
         self.app.conf.result_backend = broker.url if has_backend else None
         self.workers: list[Worker] = []
+        #: A folder with another version of the package, for the workers to run.
+        self.package: Path | None = None
         self._stager = make_app(self.config._replace(broker_url=f"{broker.url[:-1]}1"))
 
     def send(self, task: str, arguments: Iterable[tuple[Any, ...]]) -> None:
@@ -90,10 +95,23 @@ class Testbed:
             if worker.problems() or not worker.alive:
                 raise RuntimeError(f"{worker.name} met an error:\n{worker.log[-5000:]}")
 
-    def start_worker(self, processes: int, release: Path | None) -> Worker:
-        """`release` is a folder with another version of the package, for the worker to run."""
+    def steer(self, *arguments: str) -> None:
+        """Run `celery antflow ...` on the version of the package that the workers run."""
+        command, folder = [*_CELERY, "antflow", *arguments], self.broker.directory
+        subprocess.run(command, env=self._env(), cwd=folder, check=True, capture_output=True)
+
+    def _env(self) -> dict[str, str]:
+        return {
+            **os.environ,
+            CONFIG_VARIABLE: json.dumps(self.config),
+            "C_FORCE_ROOT": "1",
+            "PYTHONPATH": os.pathsep.join(map(str, filter(None, [self.package, REPOSITORY]))),
+            "ANTFLOW_BENCHMARK_RELEASE": str(self.package or ""),
+        }
+
+    def start_worker(self, processes: int) -> Worker:
         name = f"w{len(self.workers)}@benchmark"
-        command = [sys.executable, "-m", "celery", "-A", "benchmarks.apps.served"]
+        command = [*_CELERY]
         if backend := self.app.conf.result_backend:
             command += ["--result-backend", backend]
         command += [
@@ -105,10 +123,7 @@ class Testbed:
             "--without-mingle",
             "--without-gossip",
         ]
-        env = {**os.environ, CONFIG_VARIABLE: json.dumps(self.config), "C_FORCE_ROOT": "1"}
-        env["PYTHONPATH"] = os.pathsep.join(map(str, filter(None, [release, REPOSITORY])))
-        env["ANTFLOW_BENCHMARK_RELEASE"] = str(release or "")
-        folder = self.broker.directory
+        folder, env = self.broker.directory, self._env()
         self.workers.append(Worker(name, command, folder / f"{name}.log", env=env, cwd=folder))
         return self.workers[-1]
 
@@ -128,11 +143,11 @@ def open_testbed(
         store = stack.enter_context(RedisServer()) if has_own_store else broker
         bed = Testbed(kind, broker, store, has_backend)
         stack.callback(apps.forget, bed.app)
-        release = broker.directory / "release" if is_released else None
-        if release:
-            install_release(release)
+        if is_released:
+            bed.package = broker.directory / "release"
+            install_release(bed.package)
         for _ in range(workers):
-            stack.enter_context(bed.start_worker(processes, release))
+            stack.enter_context(bed.start_worker(processes))
         # At the default log level a worker does not say that it is ready.
         while len(bed.app.control.ping(timeout=1, limit=workers)) < workers:
             bed.check()

@@ -37,6 +37,7 @@ if TYPE_CHECKING:
     from celery_antflow.monitor.why import Explanation
     from celery_antflow.permit import Permit
     from celery_antflow.pipeline.client.run import Run
+    from celery_antflow.pipeline.definition.done import Done
     from celery_antflow.pipeline.definition.stage import Stage
     from celery_antflow.pipeline.executor import AsyncExecutor, WaitStrategy
     from celery_antflow.pipeline.pipeline import Pipeline
@@ -57,6 +58,7 @@ __all__ = [
     "CallStatus",
     "ConfigurationError",
     "Debounce",
+    "Done",
     "Explanation",
     "Fair",
     "Finding",

@@ -20,6 +20,7 @@ NAMES = (
     "watch",
     "pollers",
     "stream",
+    "waiters",
 )
 #: Each of these takes many minutes, and so runs only when it is named.
 ON_REQUEST = ("million", "parts")

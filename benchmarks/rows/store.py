@@ -6,26 +6,27 @@ import functools
 from collections.abc import Callable, Iterator
 
 from benchmarks.figures import Effort, Figure, ratios
-from benchmarks.rows.throughput import drain_parked
 from benchmarks.testbed import Testbed, open_testbed
-from celery_antflow import control
 
 
-def through_mutex(bed: Testbed, count: int) -> None:
-    """The dearest way: every call is parked, and then has a script of its own."""
-    control.pause("mutex:line", app=bed.app)
-    bed.send("in_line", [()] * count)
+def park_and_release(task: str, limit: str, bed: Testbed, count: int) -> None:
+    bed.steer("pause", limit)
+    bed.send(task, [()] * count)
     bed.wait_until_queue_is_empty()
     bed.journal.clear()
-    control.resume("mutex:line", app=bed.app)
+    bed.steer("resume", limit)
     bed.journal.wait_for(count)
 
 
 Work = Callable[[Testbed, int], object]
 WORK: dict[str, Work] = {
     "finds room at once": lambda bed, count: bed.drain("roomy", count),
-    "is parked, then released with many others": drain_parked,
-    "is parked behind a mutex, then handed over alone": through_mutex,
+    "is parked, then released with many others": functools.partial(
+        park_and_release, "roomy", "task:roomy"
+    ),
+    "is parked behind a mutex, then handed over alone": functools.partial(
+        park_and_release, "in_line", "mutex:line"
+    ),
 }
 
 

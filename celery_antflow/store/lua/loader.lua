@@ -1,9 +1,10 @@
--- Runs a script. `redis/lua.py` puts every other file into `SOURCES`, as a function that defines it.
+-- Runs a script. `redis/lua.py` puts every other file into `SOURCES`, as a function that defines
+-- it.
 --
 -- A file gets `require`, and as `...` the table to which it adds its functions. It is defined when
--- that table is first read. So files may require one another, and EVAL, which starts from nothing at
--- each call, defines only those that it uses. As Redis Functions they are defined once, so a file
--- keeps no state of its own: all state is in `tx`.
+-- that table is first read. So files may require one another, and EVAL, which starts from nothing
+-- at each call, defines only those that it uses. As Redis Functions they are defined once, so a
+-- file keeps no state of its own: all state is in `tx`.
 local SOURCES = ...
 local modules = {}
 

@@ -18,8 +18,8 @@ local ORDER, ORDER_WIDTH = 'migrating-calls', 17
 local READY, OTHER, SEATED, RUNNING = '0', '1', '2', '3'
 -- What format 1 kept of a call's place in its lines.
 local OF_CALLS = {
-  'line', 'lease', 'seat', 'obstacle', 'urgent', 'timers', 'arrival', 'next_rank', 'turn', 'indexed',
-  'resumed', 'passed', 'due_at', 'drops_rivals', 'joins',
+  'line', 'lease', 'seat', 'obstacle', 'urgent', 'timers', 'arrival', 'next_rank', 'turn',
+  'indexed', 'resumed', 'passed', 'due_at', 'drops_rivals', 'joins',
 }
 local OF_NEEDS = {'rank', 'turn', 'idle', 'stalled', 'queued'}
 
@@ -71,10 +71,13 @@ local function load(tx, id, stored)
   local timers = Format1.key(tx, 'timers')
   local gives_up = call.timers and tonumber(redis.call('ZSCORE', timers, 'give_up:' .. id))
   call.not_before = call.timers and tonumber(redis.call('ZSCORE', timers, 'wake:' .. id)) or nil
-  call.has_crashed = call.lease and redis.call('ZSCORE', Format1.key(tx, 'leases'), call.lease) and true or nil
+  local has_lapsed = call.lease and redis.call('ZSCORE', Format1.key(tx, 'leases'), call.lease)
+  call.has_crashed = has_lapsed and true or nil
   for _, need in ipairs(call.needs) do
     -- A call that was ready under 'latest' must not lend its mutex to a newer one.
-    if Conflict.is_mutex(need) and (call.conflict == 'latest' or call.drops_rivals) then need.key = true end
+    if Conflict.is_mutex(need) and (call.conflict == 'latest' or call.drops_rivals) then
+      need.key = true
+    end
   end
   for _, field in ipairs(OF_CALLS) do call[field] = nil end
   call.id = id

@@ -59,7 +59,9 @@ function Format1.convert_call(tx, call)
   Format1.convert_needs(call.needs)
   if call.merge and call.merge.retry then call.retry, call.merge.retry = true, nil end
   for _, need in ipairs(call.needs) do
-    if call.any_group and need.id:sub(1, 5) == 'task:' then need.per_group, call.any_group = true, nil end
+    if call.any_group and need.id:sub(1, 5) == 'task:' then
+      need.per_group, call.any_group = true, nil
+    end
   end
   if call.item then convert_item(tx, call.item) end
   return call

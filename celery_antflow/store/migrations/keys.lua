@@ -64,7 +64,8 @@ local function move_memory(tx, key, kind, id)
     Memory.set(tx, 'joined:' .. id, text, life)
   else
     local subject = cjson.decode(id)
-    Memory.set(tx, 'newest:' .. (type(subject) == 'table' and Util.label(id, 20) or subject), text, life)
+    if type(subject) == 'table' then subject = Util.label(id, 20) end
+    Memory.set(tx, 'newest:' .. subject, text, life)
   end
 end
 
@@ -127,11 +128,12 @@ end
 function Keys.convert_runs(tx, cursor)
   local id = tx:run('LINDEX', 'migrating-runs', 0)
   if not id then return nil end
-  local page = tx:run('HSCAN', 'run-items:' .. id, cursor or '0', 'MATCH', '[cs][ap]l*', 'COUNT', 2 * PAGE)
+  local key, calls_and_splits = 'run-items:' .. id, '[cs][ap]l*'
+  local page = tx:run('HSCAN', key, cursor or '0', 'MATCH', calls_and_splits, 'COUNT', 2 * PAGE)
   for i = 1, #page[2], 2 do
     local field, record = page[2][i], cjson.decode(page[2][i + 1])
     local convert = field:sub(1, 5) == 'call:' and Format1.convert_call or convert_split
-    tx:run('HSET', 'run-items:' .. id, field, cjson.encode(convert(tx, record)))
+    tx:run('HSET', key, field, cjson.encode(convert(tx, record)))
   end
   if not next_cursor(page) then tx:run('LPOP', 'migrating-runs') end
   return tostring(page[1])

@@ -34,7 +34,8 @@ function Records.find(tx, kind, id)
   local record = shelf.found[id]
   if record ~= nil then return record or nil end
   local stored
-  if shelf.is_hash then stored = tx:run('HGET', kind, id) else stored = tx:run('GET', kind .. id) end
+  if shelf.is_hash then stored = tx:run('HGET', kind, id)
+  else stored = tx:run('GET', kind .. id) end
   return take_in(tx, kind, shelf, id, stored), true
 end
 

@@ -3,9 +3,9 @@
 -- ARGV[1]  the time in ms, or '' for the store's own clock
 -- ARGV[2]  the script's input, as JSON; any further arguments are its payloads
 --
--- The record `meta` has the format, when it was `born` and the last number drawn. It also has hints that spare most
--- scripts a read: `due` (the first timer), `overrides` and `endings` (whether there may be any).
--- Each renewal of a lease corrects the hints.
+-- The record `meta` has the format, when it was `born` and the last number drawn. It also has hints
+-- that spare most scripts a read: `due` (the first timer), `overrides` and `endings` (whether there
+-- may be any). Each renewal of a lease corrects the hints.
 local Transaction = ...
 local Util = require('base.util')
 local Format1 = require('migrations.format1')

@@ -4,9 +4,10 @@
 -- line of the first that has none. With every need reserved it is ready. Units count only when it
 -- starts, so at that moment each limit is checked again.
 --
--- A reservation of capacity is not a promise. A waiter that is ahead of it in the line's order takes
--- it back, and once it has gone unused for a moment it is lent to calls of other lanes. A key gives
--- order, so its reservation is never touched. A place in a pipeline counts as soon as it is granted.
+-- A reservation of capacity is not a promise. A waiter that is ahead of it in the line's order
+-- takes it back, and once it has gone unused for a moment it is lent to calls of other lanes. A key
+-- gives order, so its reservation is never touched. A place in a pipeline counts as soon as it is
+-- granted.
 --
 -- An `urgent` call occupies a process while it waits. It waits only for calls that have started,
 -- and takes all its needs at once. Otherwise it could wait for a call that needs its very slot.
@@ -82,7 +83,7 @@ end
 
 -- Starts a call on a lease, whether or not its limits have room.
 function Admission.start(tx, call, lease)
-  for _, need in ipairs(call.batch and NONE or call.needs) do
+  for _, need in ipairs(call.state == 'gathered' and NONE or call.needs) do
     if need.held ~= 'active' and need.held ~= 'spent' then Permits.take(tx, call, need) end
   end
   if call.give_up then Timer.cancel(tx, call, 'give_up') end
@@ -194,7 +195,6 @@ local function take_back(tx, call, lost)
     if is_later and not need.held then Permits.release(tx, call, need) end
     is_later = is_later or need == lost
   end
-  call.turn = nil
   Admission.advance(tx, call)
 end
 
@@ -234,6 +234,7 @@ local function serve(tx, call, limit)
     if room ~= true then return math.min(delay, room) end
     tx:spend()
   elseif not tx:spend() then return 0
+  elseif misfit and (call.members or 0) > 1 then Batch.dissolve(tx, call)
   elseif misfit == 'declared' then Leaving.drop(tx, call, 'too_costly', limit)
   elseif misfit then set_aside(tx, call, need)
   elseif call.urgent then
@@ -268,7 +269,8 @@ local function serve_line(tx, limit, count, head_of)
     local rival = call and limit.urgent and not call.urgent and Line.urgent_head(tx, limit)
     if rival and Line.is_before(rival, call) then return end
     local delay
-    if call then delay = Call.attempt(tx, call, serve, limit) elseif not tx:spend() then delay = 0 end
+    if call then delay = Call.attempt(tx, call, serve, limit)
+    elseif not tx:spend() then delay = 0 end
     if delay then return Timer.settle_in(tx, limit, delay) end
   end
 end

@@ -78,7 +78,8 @@ local function admit(tx, call, message, is_from_sender)
 end
 
 -- Takes in the calls that a worker has received or a sender sends, whose messages are the script's
--- first payloads. Returns for each whether it is new, and not a copy of one that the store has or had.
+-- first payloads. Returns for each whether it is new, and not a copy of one that the store has or
+-- had.
 function Arrival.admit_all(tx, calls, is_from_sender)
   local are_new, ids = {}, {}
   for i, call in ipairs(calls) do ids[i] = call.id end
@@ -123,14 +124,12 @@ function Arrival.reclaim(tx, record, message, lease)
   end
   Admission.step_back(tx, call)
   for _, need in ipairs(call.needs) do
-    if need.per and not call.batch then
+    if need.per then
       Permits.release(tx, call, need)
       need.held = 'spent'
     end
   end
-  for _, need in ipairs(call.batch and NONE or Plan.bind(tx, call, lease)) do
-    call.needs[#call.needs + 1] = need
-  end
+  for _, need in ipairs(Plan.bind(tx, call, lease)) do call.needs[#call.needs + 1] = need end
   Admission.start(tx, call, lease)
   -- The running code has this token, and reports its step with it.
   call.token = token or call.token

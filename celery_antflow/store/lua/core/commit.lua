@@ -29,7 +29,8 @@ local LASTING = {
 local function upkeep(tx)
   local done = math.max(
     Ledger.catch_up(tx, PAGE + (tx.marked or 0)), Ledger.sweep_rates(tx, PAGE),
-    Memory.sweep(tx, PAGE), Tombstones.sweep(tx, PAGE), Failed.sweep(tx, PAGE), Run.expire(tx, PAGE))
+    Memory.sweep(tx, PAGE), Tombstones.sweep(tx, PAGE), Failed.sweep(tx, PAGE),
+    Run.expire(tx, PAGE))
   tx.is_behind = done >= PAGE
   tx.meta.upkeep_at = math.floor(tx.now + (tx.is_behind and BETWEEN_PAGES or UPKEEP_INTERVAL))
 end

@@ -103,6 +103,9 @@ local function leave_worker(tx, call)
       table.remove(call.needs, i)
     elseif need.per and need.held == 'spent' then
       need.held, need.lane = nil, nil
+    elseif call.batch and not (need.key or need.place) then
+      -- A member that was reclaimed has these itself. From now on a batch takes them for it.
+      Permits.release(tx, call, need)
     end
   end
 end

@@ -58,7 +58,9 @@ function Permits.count(tx, limit, need, sign)
     if need.lane == Line.URGENT then add(limit, 'promised', units) end
   end
   -- Fractional costs leave rounding errors.
-  if not limit.reservations then limit.reserved, limit.promised, limit.last_reserved = nil, nil, nil end
+  if not limit.reservations then
+    limit.reserved, limit.promised, limit.last_reserved = nil, nil, nil
+  end
   if not limit.holders then limit.used, limit.borrowed, limit.overtaken = nil, nil, nil end
 end
 

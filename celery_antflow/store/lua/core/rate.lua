@@ -18,7 +18,8 @@ local TEN_MINUTES = 600000
 -- Ten years. Whatever a rate is charged, its record goes in the end.
 local LONGEST_DEBT = 3.2e11
 
--- Adds `rate` (units in each period), `span` (the window's length in ms) and `leak` (units in a ms).
+-- Adds `rate` (units in each period), `span` (the window's length in ms) and `leak` (units in a
+-- ms).
 function Rate.complete_rule(rule, limit)
   rule.span = limit.per * 1000
   if rule.size > 0 and rule.overridden then
@@ -102,7 +103,8 @@ end
 
 -- Nobody is admitted for `pause` ms.
 function Rate.hold_back(tx, limit, pause)
-  limit.resume_at = math.max(limit.resume_at or 0, math.ceil(tx.now + math.min(pause, LONGEST_DEBT)))
+  local ends = math.ceil(tx.now + math.min(pause, LONGEST_DEBT))
+  limit.resume_at = math.max(limit.resume_at or 0, ends)
 end
 
 -- A deploy declares the rate otherwise. What it has admitted still counts.

@@ -41,7 +41,8 @@ function Repair.recount(tx, limit)
   limit.waiting, limit.urgent = count_of(tx, 'line:' .. id), count_of(tx, 'urgent:' .. id)
   for _, member in ipairs(Index.run(tx, 'ZRANGE', 'holders:' .. id, 0, -1)) do
     local need = held_need(tx, limit, member)
-    if need then Permits.count(tx, limit, need, 1) else Index.remove(tx, 'holders:' .. id, member) end
+    if need then Permits.count(tx, limit, need, 1)
+    else Index.remove(tx, 'holders:' .. id, member) end
     if need and need.slot then
       taken_slots[need.slot], last_slot = true, math.max(last_slot, need.slot)
     end

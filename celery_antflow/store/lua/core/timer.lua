@@ -56,7 +56,9 @@ function Timer.at(tx, due, chore, ...) schedule(tx, chore .. ':' .. cjson.encode
 
 function Timer.resume(tx, chore, ...) Timer.at(tx, tx.now, chore, ...) end
 
-function Timer.forget(tx, chore, ...) tx:run('ZREM', 'timers', chore .. ':' .. cjson.encode({...})) end
+function Timer.forget(tx, chore, ...)
+  tx:run('ZREM', 'timers', chore .. ':' .. cjson.encode({...}))
+end
 
 function Timer.settle_in(tx, limit, delay)
   -- A shorter delay would be lost in rounding, and the timer would spin.

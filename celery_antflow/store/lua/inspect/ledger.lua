@@ -100,14 +100,16 @@ function Ledger.waiting_since(tx, limit)
   end
   if limit.urgent then look_at(tx:run('ZRANGE', 'urgent:' .. limit.id, 0, 0)[1]) end
   if limit.waiting then
-    Line.each_lane(tx, limit, function(_, entry) look_at(entry) end, limit.mixed and MOST_LANES or 1)
+    local lanes = limit.mixed and MOST_LANES or 1
+    Line.each_lane(tx, limit, function(_, entry) look_at(entry) end, lanes)
   end
   return since and math.min(since, Fair.oldest_arrival(tx, limit) or since)
 end
 
 local function share_of(tx, limit)
   local label = label_of(tx, limit)
-  local share = {id = limit.id, label = label, family = limit.family ~= label and limit.family or nil}
+  local share = {id = limit.id, label = label}
+  if limit.family ~= label then share.family = limit.family end
   if not Limit.is_in_use(limit) then
     share.empty_at = limit.per and Rate.empty_at(tx, limit)
     return share.empty_at and share
@@ -195,7 +197,8 @@ end
 -- caught up. Returns the `position` of the next page, or nil after the last.
 function Ledger.walk(tx, key, position, visit)
   local is_in_list, cursor = unpack(position or {false, '0'})
-  local page = tx:run(is_in_list and 'ZSCAN' or 'HSCAN', is_in_list and key or 'changed', cursor, 'COUNT', PAGE)
+  local page = is_in_list and tx:run('ZSCAN', key, cursor, 'COUNT', PAGE)
+    or tx:run('HSCAN', 'changed', cursor, 'COUNT', PAGE)
   for i = 1, #page[2], 2 do
     local is_other_family = not is_in_list and key ~= 'limits'
       and page[2][i + 1] ~= '' and 'family:' .. page[2][i + 1] ~= key

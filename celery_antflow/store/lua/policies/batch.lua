@@ -1,9 +1,9 @@
 -- Calls that run together. `BatchRecord` in `store/protocol.py` describes `call.batch`.
 --
--- The batch is itself a call, with no message. It has the needs of its members, and `members`, their
--- number. It sleeps until it is full or has waited long enough, and then asks for its permits like
--- any other call. Meanwhile its members are `gathered`, and more can join. When it starts, each
--- member becomes a running call that holds only its own keys and places.
+-- The batch is itself a call, with no message. It has the needs of its members, and `members`,
+-- their number. It sleeps until it is full or has waited long enough, and then asks for its permits
+-- like any other call. Meanwhile its members are `gathered`, and more can join. When it starts,
+-- each member becomes a running call that holds only its own keys and places.
 local Batch = ...
 local Index = require('base.index')
 local Util = require('base.util')
@@ -49,8 +49,8 @@ end
 local function open(tx, call, tag)
   local batch = {
     id = 'batch:' .. tx:next_number(), name = call.name, route = call.route, fair = call.fair,
-    priority = call.priority, needs = shared_needs(call.needs), members = 0, bytes = 0, tags = {tag},
-    per_worker = call.per_worker and shared_needs(call.per_worker),
+    priority = call.priority, needs = shared_needs(call.needs), members = 0, bytes = 0,
+    tags = {tag}, per_worker = call.per_worker and shared_needs(call.per_worker),
   }
   Call.create(tx, batch)
   Call.move(tx, batch, 'snoozed', tx.now + call.batch.max_wait)
@@ -88,7 +88,7 @@ end
 
 -- For an `admitting` call that has its keys and its places.
 function Batch.gather(tx, call)
-  local name = call.batch.tag .. call.batch.size .. call.route .. (call.fair and call.fair.key or '')
+  local name = call.batch.tag .. call.batch.size .. call.route .. ((call.fair or NONE).key or '')
   for _, need in ipairs(call.per_worker or NONE) do name = name .. need.id end
   local tag = Util.label(name, 20)
   local batch = Call.tagged(tx, tag, 1)[1]
@@ -160,7 +160,7 @@ local function gather_again(tx, member)
   Admission.advance(tx, member)
 end
 
--- The members gather anew, because the batch has lost its worker before it reached it.
+-- The members gather anew: the batch has outgrown a limit, or has not reached its worker.
 function Batch.dissolve(tx, batch)
   finish(tx, batch, gather_again)
   Leaving.remove(tx, batch)

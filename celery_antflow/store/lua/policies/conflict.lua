@@ -2,8 +2,8 @@
 --
 -- Under the last two, a task's calls of one mutex are *rivals*. Each has a tag that lists them in
 -- the order of entering. Two workers can enter neighbouring messages in either order, so the
--- sender's stamp counts as well: `sent` (16 digits, in microseconds) and `sender` (the process whose
--- clock that is).
+-- sender's stamp counts as well: `sent` (16 digits, in microseconds) and `sender` (the process
+-- whose clock that is).
 local Conflict = ...
 local Index = require('base.index')
 local Memory = require('base.memory')
@@ -18,7 +18,8 @@ local Lease = require('workers.lease')
 local Routes = require('workers.routes')
 
 local NONE = Util.NONE
--- For how many ms the newest stamp is remembered. A Redis broker delivers a message again after an hour.
+-- For how many ms the newest stamp is remembered. A Redis broker delivers a message again after an
+-- hour.
 local MEMORY = 2 * 3600000
 -- Between two senders, a wider gap is more likely a wrong clock than a late message.
 local LARGEST_GAP = 60e6
@@ -64,7 +65,9 @@ function Conflict.skips(tx, call, need, limit)
   return not may_wait
 end
 
-local function rival_in(tx, member) return Call.find(tx, member:sub(SUBJECT_WIDTH + NUMBER_WIDTH + 1)) end
+local function rival_in(tx, member)
+  return Call.find(tx, member:sub(SUBJECT_WIDTH + NUMBER_WIDTH + 1))
+end
 
 -- The worker is told to terminate a running call, which keeps its permits until it has stopped.
 function Conflict.stop(tx, call)
@@ -94,7 +97,9 @@ function Conflict.supersede_older(tx, call_id, limit_id, after)
     local member = Index.first(tx, 'tags', need.rivalry:sub(1, SUBJECT_WIDTH), after)
     local rival = member and rival_in(tx, member)
     if not member or rival == call then return end
-    if after and not tx:spend() then return Timer.resume(tx, 'supersede', call_id, limit_id, after) end
+    if after and not tx:spend() then
+      return Timer.resume(tx, 'supersede', call_id, limit_id, after)
+    end
     if rival then Call.attempt(tx, rival, supersede, call, Limit.of(tx, need))
     else Index.remove(tx, 'tags', member) end
     after = member
@@ -115,7 +120,8 @@ function Conflict.enter(tx, call)
   for _, need in ipairs(call.conflict ~= 'skip' and call.needs or NONE) do
     if Conflict.is_mutex(need) then
       local subject = Util.label(cjson.encode({need.id, call.name}), SUBJECT_WIDTH)
-      if Conflict.newer_than(tx, subject, call) or (call.retry and is_overtaken(tx, call, subject)) then
+      local is_stale = Conflict.newer_than(tx, subject, call)
+      if is_stale or (call.retry and is_overtaken(tx, call, subject)) then
         Leaving.drop(tx, call, 'superseded', Limit.of(tx, need))
         return false
       end
@@ -123,14 +129,16 @@ function Conflict.enter(tx, call)
     end
   end
   for need, subject in pairs(mutexes) do
-    need.key, need.rivalry = true, subject .. (call.retry and Admission.front_turn(call.rank) or call.rank)
+    local number = call.retry and Admission.front_turn(call.rank) or call.rank
+    need.key, need.rivalry = true, subject .. number
     Call.tag(tx, call, need.rivalry)
     if call.sent and not call.retry then Conflict.set_newest(tx, subject, call) end
   end
   return true
 end
 
--- The call is about to ask for its permits. One that was sent with a delay supersedes nobody until then.
+-- The call is about to ask for its permits. One that was sent with a delay supersedes nobody until
+-- then.
 function Conflict.begin(tx, call)
   for _, need in ipairs(call.needs) do
     if need.rivalry and not (call.retry or call.token) then

@@ -80,7 +80,9 @@ local function replace_message(tx, standing, call, message)
   if standing.timeout_fate ~= 'expired' and call.timeout_fate ~= 'expired' then return end
   standing.timeout_fate = call.timeout_fate
   Timer.cancel(tx, standing, 'give_up')
-  if call.timeout then Timer.set(tx, standing, 'give_up', tx.now + (call.delay or 0) + call.timeout) end
+  if call.timeout then
+    Timer.set(tx, standing, 'give_up', tx.now + (call.delay or 0) + call.timeout)
+  end
 end
 
 -- Messages from the broker can come in any order, and an older one must not undo a newer one.
@@ -116,7 +118,9 @@ function Debounce.join(tx, standing, call, message, is_from_sender)
   if task_id then return task_id end
   task_id = join(tx, standing, call, message, is_from_sender)
   -- The send has had its effect, and a copy of it must not have that effect again.
-  if task_id and is_from_sender then Memory.set(tx, 'joined:' .. call.id, task_id, call.copy_window) end
+  if task_id and is_from_sender then
+    Memory.set(tx, 'joined:' .. call.id, task_id, call.copy_window)
+  end
   return task_id
 end
 

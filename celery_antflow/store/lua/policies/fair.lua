@@ -2,12 +2,12 @@
 --
 -- Such a call's turn is a virtual time and not that of its arrival. A limit or a queue has a clock
 -- for each priority: the latest turn whose call has started. A new turn comes one step after its
--- key's last turn, or after the clock if that is later, so an idle key saves up no credit. A step is
--- 1 / weight of a round. (This is self-clocked fair queueing.)
+-- key's last turn, or after the clock if that is later, so an idle key saves up no credit. A step
+-- is 1 / weight of a round. (This is self-clocked fair queueing.)
 --
 -- While any call has such a turn in a line, every call that joins it takes one. Those without
--- `fair` share one key. A turn at a limit lasts until the call starts, so a waiter can take back the
--- reservation of a call whose turn is later.
+-- `fair` share one key. A turn at a limit lasts until the call starts, so a waiter can take back
+-- the reservation of a call whose turn is later.
 --
 -- The *holder* of a turn is a need, or for a turn in a queue the call itself. The index `turns` has
 -- two members for it: its key, its turn and the call's id; and 'a', its arrival and the id.
@@ -26,17 +26,22 @@ local ROUND = 100000
 local LAST_TURN = 9e15
 local KEY_WIDTH, NUMBER_WIDTH = 17, 16
 
-local function step_of(call) return math.floor(ROUND / (call.fair and call.fair.weight or 1) + 0.5) end
+local function step_of(call)
+  return math.floor(ROUND / (call.fair and call.fair.weight or 1) + 0.5)
+end
 
 local function key_of(call, lane)
   local name = call.priority .. (lane or '') .. (call.fair and ' ' .. call.fair.key or '')
   return 'k' .. Util.label(name, KEY_WIDTH - 1)
 end
 
-local function turn_in(member) return tonumber(member:sub(KEY_WIDTH + 1, KEY_WIDTH + NUMBER_WIDTH)) end
+local function turn_in(member)
+  return tonumber(member:sub(KEY_WIDTH + 1, KEY_WIDTH + NUMBER_WIDTH))
+end
 
 -- `line` is the record of a limit or a queue. A lane can stand still while the rest of its line
--- moves on. Its newcomers then count from `lane_head()`, or they would be behind all of its backlog.
+-- moves on. Its newcomers then count from `lane_head()`, or they would be behind all of its
+-- backlog.
 local function take(tx, line, holder, call, key, lane_head)
   local index, priority = 'turns:' .. line.id, tostring(call.priority)
   line.clocks = line.clocks or {}

@@ -29,7 +29,9 @@ end
 -- A call that will not succeed frees the key that `period` remembers.
 function Merge.on_failure(tx, call)
   local merge = call.merge
-  if merge.period and Memory.get(tx, merge.tag) == call.task_id then Memory.forget(tx, merge.tag) end
+  if merge.period and Memory.get(tx, merge.tag) == call.task_id then
+    Memory.forget(tx, merge.tag)
+  end
 end
 
 local function is_open(tx, call)
@@ -46,8 +48,8 @@ end
 
 local function can_serve(tx, call, merge)
   if is_lost(tx, call) then return Merge.on_failure(tx, call) end
-  local is_too_late = call.state == 'running' and call.merge.ignores_result and not merge.ignores_result
-  return call.id ~= merge.parent and not is_too_late
+  local lacks_result = call.merge.ignores_result and not merge.ignores_result
+  return call.id ~= merge.parent and not (lacks_result and call.state == 'running')
 end
 
 -- The oldest call that this send may join.
@@ -56,8 +58,8 @@ local function find_standing(tx, merge)
   for _, call in ipairs(Call.tagged(tx, merge.tag, MOST_CANDIDATES)) do
     if not is_open(tx, call) then
       Call.untag(tx, call.id, merge.tag)
-    elseif can_serve(tx, call, merge) and not (standing and standing.merge.made < call.merge.made) then
-      standing = call
+    elseif can_serve(tx, call, merge) then
+      standing = standing and standing.merge.made < call.merge.made and standing or call
     end
   end
   return standing
@@ -91,9 +93,13 @@ local function amend(tx, standing, call)
     if standing.give_up and call.timeout then Timer.set(tx, standing, 'give_up', gives_up)
     else Timer.cancel(tx, standing, 'give_up') end
   end
-  if (call.priority or 0) < standing.priority then raise_priority(tx, standing, call.priority or 0) end
+  if (call.priority or 0) < standing.priority then
+    raise_priority(tx, standing, call.priority or 0)
+  end
   if standing.token or standing.retry then return end
-  if standing.not_before then standing.not_before = math.min(standing.not_before, math.ceil(start)) end
+  if standing.not_before then
+    standing.not_before = math.min(standing.not_before, math.ceil(start))
+  end
   if standing.wake and start < standing.wake then
     if call.delay then Timer.set(tx, standing, 'wake', start) else Arrival.wake(tx, standing) end
   end
@@ -109,7 +115,9 @@ end
 local function join(tx, call, message, is_from_sender)
   local merge = call.merge
   local standing = find_standing(tx, merge)
-  if merge.rule == 'debounce' then return Debounce.join(tx, standing, call, message, is_from_sender) end
+  if merge.rule == 'debounce' then
+    return Debounce.join(tx, standing, call, message, is_from_sender)
+  end
   if not standing then return remembered(tx, merge) end
   amend(tx, standing, call)
   return standing.task_id, standing.id
@@ -127,9 +135,13 @@ end
 -- sender the task id, and under `unique` the id of the call too.
 function Merge.admit(tx, call, message, is_from_sender)
   local merge, task_id, call_id = call.merge, nil, nil
-  if not (call.retry or merge.awaited) then task_id, call_id = join(tx, call, message, is_from_sender) end
+  if not (call.retry or merge.awaited) then
+    task_id, call_id = join(tx, call, message, is_from_sender)
+  end
   if not task_id then
-    if merge.period and not call.retry then Memory.set(tx, merge.tag, call.task_id, merge.period) end
+    if merge.period and not call.retry then
+      Memory.set(tx, merge.tag, call.task_id, merge.period)
+    end
     Arrival.enter(tx, call, message)
   elseif is_from_sender then
     call.joined_to = {task_id = task_id, call_id = call_id}

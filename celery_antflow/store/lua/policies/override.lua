@@ -1,4 +1,5 @@
--- An operator's say on a limit or a family: `size`, which may have an end (`expires`), and `paused`.
+-- An operator's say on a limit or a family: `size`, which may have an end (`expires`), and
+-- `paused`.
 local Override = ...
 local Records = require('base.records')
 local Util = require('base.util')

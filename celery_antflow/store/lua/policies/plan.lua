@@ -2,8 +2,8 @@
 --
 -- No sender knows which group of workers will run its call, so it plans for the default group on a
 -- route for any. The call joins the group of one of its queue's workers when it enters, or if there
--- is none, that of the worker that claims it. A sender that lacks the task's code plans nothing, and
--- the worker that claims such an `unplanned` call sends the plan back.
+-- is none, that of the worker that claims it. A sender that lacks the task's code plans nothing,
+-- and the worker that claims such an `unplanned` call sends the plan back.
 local Plan = ...
 local Util = require('base.util')
 local Admission = require('core.admission')
@@ -28,7 +28,8 @@ local function open_need(call)
   end
 end
 
--- For a call that stands in no list, and holds nothing of this need unless the group is the default.
+-- For a call that stands in no list, and holds nothing of this need unless the group is the
+-- default.
 function Plan.join_group(call, group)
   local need = open_need(call)
   if not need then return end

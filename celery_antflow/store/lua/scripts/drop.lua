@@ -1,5 +1,5 @@
 -- Drops calls for an operator. What does not fit in this script goes on from a timer.
--- in:  tag or tags (revoke the calls that have one), or line (purge the present waiters of that limit)
+-- in:  tag or tags (revoke the calls that have one), or line (purge that limit's present waiters)
 -- out: {states} in which the first calls with `tag` were, or {waiting}: the line's length before
 local Script = ...
 local Index = require('base.index')
@@ -13,7 +13,9 @@ function Script.run(tx, input)
   local reply = {}
   if input.tag then
     reply.states = {}
-    for i, call in ipairs(Call.tagged(tx, input.tag, 32)) do reply.states[i] = Call.shown_state(call) end
+    for i, call in ipairs(Call.tagged(tx, input.tag, 32)) do
+      reply.states[i] = Call.shown_state(call)
+    end
     Leaving.revoke_tagged(tx, input.tag, 'revoked')
   elseif input.line then
     reply.waiting = Index.run(tx, 'ZCARD', 'line:' .. input.line)

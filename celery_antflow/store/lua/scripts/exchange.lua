@@ -39,7 +39,8 @@ local function repeat_reply(tx, stored)
 end
 
 local function subscribe(tx, lease, subscription)
-  lease.group, lease.broker, lease.order = subscription.group, subscription.broker, subscription.order
+  lease.group, lease.broker = subscription.group, subscription.broker
+  lease.order = subscription.order
   Routes.set(tx, lease, subscription.routes)
   return lease.queues and lease.broker and Routes.other_brokers(tx, lease)
 end
@@ -63,7 +64,8 @@ end
 local function reclaim(tx, lease, input)
   local tokens, entered = {}, #(input.enter or NONE)
   for i, record in ipairs(input.reclaim) do
-    tokens[record.id] = Call.attempt(tx, record, Arrival.reclaim, tx:payload(entered + i), lease) or nil
+    local message = tx:payload(entered + i)
+    tokens[record.id] = Call.attempt(tx, record, Arrival.reclaim, message, lease) or nil
   end
   return tokens
 end
@@ -89,7 +91,9 @@ local function grant_of(tx, call, is_known)
   local grant = Claims.grant(tx, call)
   if call.members then
     grant.members = {}
-    for i, member in ipairs(tx.batches[call.id]) do grant.members[i] = grant_of(tx, member, is_known) end
+    for i, member in ipairs(tx.batches[call.id]) do
+      grant.members[i] = grant_of(tx, member, is_known)
+    end
   else
     grant.attached = not is_known[call.id] or nil
   end
@@ -109,7 +113,9 @@ local function claim(tx, lease, input, reply, parts, is_known)
   Admission.settle(tx)
   if lease.handed then Seats.hand_out(tx, lease, hand_out) end
   -- The worker reads the outcome in this reply, so it needs no news of it.
-  if tx.woken and (lease.listening or reply.more or not lease.queues) then tx.woken[lease.id] = nil end
+  if tx.woken and (lease.listening or reply.more or not lease.queues) then
+    tx.woken[lease.id] = nil
+  end
   if lease.queues and tx.meta.endings and Endings.claim(tx, lease, hand_out) then
     Lease.wake(tx, lease)
   end

@@ -1,5 +1,5 @@
 -- Records an operator's say on a limit or a family, and lets its lines follow.
--- in:  name, and one of: size (with lasts, in ms, if it is to run out), reset, paused (true or false)
+-- in:  name, and one of: size (with lasts, in ms, if it is to run out), reset, paused (a boolean)
 -- out: {changed}
 local Script = ...
 local Commit = require('core.commit')

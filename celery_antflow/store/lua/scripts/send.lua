@@ -28,5 +28,6 @@ function Script.run(tx, input)
   Arrival.admit_all(tx, calls, true)
   for _, call in ipairs(calls) do joined[call.id] = call.joined_to end
   Commit.run(tx)
-  return cjson.encode(input.calls and {joined = joined} or input.call and joined[input.call.id] or {})
+  if input.calls then return cjson.encode({joined = joined}) end
+  return cjson.encode(input.call and joined[input.call.id] or {})
 end

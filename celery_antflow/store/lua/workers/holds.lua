@@ -29,7 +29,8 @@ local function describe_wait(tx, call)
   return waiting
 end
 
--- Enters the request, unless it is there. Returns {grant} or {waiting = {limit, size, retry_after}}.
+-- Enters the request, unless it is there. Returns {grant} or {waiting = {limit, size,
+-- retry_after}}.
 function Holds.ask(tx, request, lease)
   local call = Call.find(tx, request.call.id)
   -- The process reads its grant in the reply, so it needs no news of it.

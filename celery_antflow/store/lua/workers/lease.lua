@@ -51,7 +51,9 @@ function Lease.call_ids(tx, lease) return Index.run(tx, 'ZRANGE', calls_key(leas
 
 function Lease.any_id(tx) return tx:run('ZRANGE', 'leases', -1, -1)[1] end
 
-function Lease.tell(tx, lease_id, news) tx:run('RPUSH', 'inbox:' .. lease_id, cjson.encode(news)) end
+function Lease.tell(tx, lease_id, news)
+  tx:run('RPUSH', 'inbox:' .. lease_id, cjson.encode(news))
+end
 
 -- Has a worker make an exchange. One wake-up is enough until it has.
 function Lease.wake(tx, lease)

@@ -167,7 +167,8 @@ function Offers.check(tx, lease)
     for _, queue in ipairs(tx:run('HRANDFIELD', hash, QUEUES_CHECKED)) do
       local subscription = not is_checked[queue] and Records.find(tx, Routes.kind_for(lease), queue)
       is_checked[queue] = true
-      for _, route in ipairs(subscription and queue ~= lease.broker and subscription.routes or NONE) do
+      local routes = subscription and queue ~= lease.broker and subscription.routes
+      for _, route in ipairs(routes or NONE) do
         if Ready.recount(tx, route) > 0 then
           if subscription.offer then set(tx, lease, subscription, subscription.offer) end
           subscription.was_told = true

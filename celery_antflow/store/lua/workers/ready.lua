@@ -102,7 +102,11 @@ function Ready.remove(tx, call, is_claimed)
   Ready.change(tx, call, Index.remove)
   Util.add(queue.ready, call.route, -1)
   Records.touch(tx, 'queues', queue.id)
-  if call.arrived then Fair.end_turn_in_queue(tx, call, queue, is_claimed) end
+  if call.arrived then
+    Fair.end_turn_in_queue(tx, call, queue, is_claimed)
+    -- A fair turn means nothing once the clock has moved on.
+    if not is_claimed then call.turn = nil end
+  end
   if is_claimed then Offers.announce(tx, call.route, -1) end
 end
 

@@ -43,7 +43,9 @@ end
 
 function Routes.is_staffed(tx, route)
   tx.staffed = tx.staffed or {}
-  if tx.staffed[route] == nil then tx.staffed[route] = tx:run('EXISTS', 'workers:' .. route) == 1 end
+  if tx.staffed[route] == nil then
+    tx.staffed[route] = tx:run('EXISTS', 'workers:' .. route) == 1
+  end
   return tx.staffed[route]
 end
 

@@ -23,7 +23,9 @@ local function begin(tx, broker)
   local alive = redis.call('ZCOUNT', Format1.key(tx, 'leases'), '(' .. tx.whole_now, '+inf')
   if alive > 0 then return {old_leases = alive} end
   -- Only a worker knows to which broker the calls of the first release belong.
-  if not broker and Format1.has_any(tx, 'calls', 'runs', 'idle-runs') then return {needs_worker = true} end
+  if not broker and Format1.has_any(tx, 'calls', 'runs', 'idle-runs') then
+    return {needs_worker = true}
+  end
   tx.meta = {
     format = 2, sequence = tx.meta.sequence, born = Util.digits(tx.now * 1000),
     migration = {phase = 1, broker = broker},
