@@ -26,8 +26,9 @@ from celery_antflow import (
 )
 from tests.chaos import journal
 from tests.chaos.checker.limits import BURST, RATE, SIZES
+from tests.chaos.checker.merges import PERIOD
 from tests.chaos.work import WORKER, work, work_async
-from tests.harness import make_app
+from tests.harness import make_app, wait_until
 
 app = make_app()
 
@@ -111,10 +112,14 @@ def snoozing(self, key, seconds):
 @limited_task(bind=True, mutex="{key}", **LATE)
 def retrying(self, key, seconds):
     work(seconds, {f"mutex/{key}": 1})
-    while not self.request.retries:
+    retry_once(self)
+
+
+def retry_once(task):
+    while not task.request.retries:
         # Celery gives a call up if it cannot send the retry, which is no fault of the limits.
         with contextlib.suppress(Reject):
-            raise self.retry(countdown=0)
+            raise task.retry(countdown=0)
         time.sleep(0.2)
 
 
@@ -187,8 +192,8 @@ def worker_killer(key, seconds):
     os.killpg(0, signal.SIGKILL)
 
 
-@limited_task(mutex="{key}", send_to="store", **LATE)
-def late_to_store(key, seconds, padding=""):
+@limited_task(mutex="{key}", send_to="broker", **LATE)
+def late_by_broker(key, seconds, padding=""):
     assert padding == str(key % 10) * len(padding)
     work(seconds, {f"mutex/{key}": 1})
 
@@ -198,23 +203,60 @@ def early_to_store(key, seconds):
     work(seconds, {f"tenant/{key}": 1})
 
 
-def work_merged(key, seconds, number):
+def work_keyed(key, seconds, number):
     work(seconds, {f"mutex/{key}": 1}, key=key, number=number)
 
 
 @limited_task(app=app, unique="{key}")
 def unique(key, seconds, number):
-    work_merged(key, seconds, number)
+    work_keyed(key, seconds, number)
 
 
 @limited_task(unique=Unique("{key}", until="started"), **LATE)
 def unique_until_started(key, seconds, number):
-    work_merged(key, seconds, number)
+    work_keyed(key, seconds, number)
 
 
 @limited_task(debounce=Debounce(0.2, key="{key}", max_wait=1), **LATE)
 def debounced(key, seconds, number):
-    work_merged(key, seconds, number)
+    work_keyed(key, seconds, number)
+
+
+@limited_task(unique=Unique("{key}", period=PERIOD), **LATE)
+def remembered(key, seconds, number):
+    work_keyed(key, seconds, number)
+
+
+@limited_task(unique="{key}", **LATE)
+def resent(key, seconds):
+    work(seconds, {})
+
+
+@limited_task(bind=True, mutex="{key}", ordered=True, **LATE)
+def ordered(self, key, seconds, number):
+    work_keyed(key, seconds, number)
+    if number % 3 == 0:
+        retry_once(self)
+
+
+@limited_task(mutex="{key}", on_conflict="replace", **LATE)
+def replacing(key, seconds, number):
+    work_keyed(key, seconds, number)
+
+
+@limited_task(bind=True, semaphore=tenant, **LATE)
+def failing(self, key, seconds):
+    work(seconds, {f"tenant/{key}": 1})
+    if not journal.mark(f"{self.request.id} is mended").exists():
+        raise ValueError("It is not mended yet.")
+
+
+@limited_task(app=app, bind=True, concurrency=10, send_to="store")
+def enduring(self):
+    """It has one permit of ten, and runs on whether that is lost or not."""
+    journal.write("enduring", call=self.request.id, worker=WORKER)
+    journal.mark(f"{self.request.id} has begun").touch()
+    wait_until(journal.mark(f"{self.request.id} may end").exists, timeout=300, interval=0.1)
 
 
 by_key = Fair("{key}", weight=lambda key, seconds: 1 + key % 3)

@@ -9,6 +9,7 @@ import time
 from celery_antflow.settings import Settings
 from tests.chaos import journal
 from tests.chaos.checker import check
+from tests.chaos.checker.history import History
 from tests.chaos.faults import Saboteur, plan_faults
 from tests.chaos.load import Load
 from tests.chaos.machines import POOL_SIZE, Link, Machine, Servers
@@ -60,15 +61,18 @@ def run_round(
         for machine in machines:
             machine.wait_ready()
 
-        servers = Servers(store, server)
+        servers = Servers(store, server, lease)
         plan = plan_faults(random.Random(seed), faults, machines, sender, servers, lease)
         plan = [fault for fault in plan if fault[0] not in without]
         load = Load(site, random.Random(seed), lease, without)
         stack.callback(load.close)
         with contextlib.closing(_Round(site, machines, load, patience)) as round_:
             round_.drive(calls, plan, say)
+            history = History(journal.read(journal.path()), lease)
+            load.expect_again(lambda call: not history.may_be_wiped(call))
             round_.drain()
         _note_what_is_left(site, lease)
+        load.collect()
         return check(
             journal.read(journal.path()),
             lease=lease,
@@ -99,7 +103,7 @@ class _Round:
         struck, moved_at = 0, time.monotonic()
         while load.sends < calls and time.monotonic() - moved_at < self._patience:
             is_due = struck < len(plan) and load.sends >= (struck + 1) * spacing
-            if is_due and not self._saboteur.is_busy(plan[struck][1]):
+            if is_due and self._saboteur.can_strike(*plan[struck]):
                 self._saboteur.strike(*plan[struck])
                 struck += 1
             elif is_due or len(load.open_calls) >= BACKLOG:

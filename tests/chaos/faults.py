@@ -20,9 +20,13 @@ WEIGHTS = {
     "cancel_consumer": 2,
     "poison_worker": 1,
     "restart_store": 1,
+    "store_outage": 0.5,
+    "wipe_store": 0.3,
     "flush_scripts": 1,
     "restart_broker": 1,
 }
+#: These are given the load, in place of a number of seconds.
+_WITH_LOAD = ("poison_worker", "store_outage", "wipe_store")
 
 
 def plan_faults(random, count, machines, sender, servers, lease):
@@ -53,9 +57,15 @@ class Saboteur:
     def is_busy(self, target):
         return target in self._threads and self._threads[target].is_alive()
 
+    def can_strike(self, kind, target, _seconds):
+        return not (self.is_at_work if kind == "wipe_store" else self.is_busy(target))
+
     def strike(self, kind, target, seconds):
         self._threads[target] = threading.Thread(target=self._run, args=(kind, target, seconds))
         self._threads[target].start()
+        # A wipe comes alone, so that it is plain which calls it may have cost.
+        if kind == "wipe_store":
+            self.join()
 
     def revive(self, machines):
         for machine in machines:
@@ -70,7 +80,7 @@ class Saboteur:
         worker = target.worker if isinstance(target, Machine) else None
         since = time.monotonic()
         try:
-            getattr(target, kind)(self._load if kind == "poison_worker" else seconds)
+            getattr(target, kind)(self._load if kind in _WITH_LOAD else seconds)
         except Exception as error:
             journal.write("trouble", what=f"{kind} on {worker and worker.name}: {error!r:.300}")
             if worker:

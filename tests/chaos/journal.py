@@ -15,6 +15,11 @@ def path():
     return Path(os.environ[SITE_VARIABLE]) / "journal"
 
 
+def mark(name):
+    """Return a file by which the driver and a task tell each other one thing."""
+    return path().with_name(name)
+
+
 def write(event, **fields):
     # One unbuffered write to a file in append mode cannot interleave with another.
     with path().open("ab", buffering=0) as file:

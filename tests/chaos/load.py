@@ -1,14 +1,17 @@
 """Sends a seeded mix of calls and pipeline items, and writes down how each one ended."""
 
+import contextlib
 import itertools
 import time
 
 import pytest
 from celery import states
 from kombu import Producer
+from kombu.exceptions import OperationalError
 
-from celery_antflow import StoreUnavailable
+from celery_antflow import StoreUnavailable, control
 from tests.chaos import journal
+from tests.chaos.checker.keys import IN_ORDER
 from tests.chaos.checker.merges import MOST_CALLS
 from tests.chaos.machines import DEFAULT_QUEUE, PREFORK_QUEUE
 
@@ -33,11 +36,16 @@ _WEIGHTS = {
     "async_snoozing": 3,
     "async_block": 2,
     "poison": 0.3,
-    "late_to_store": 6,
+    "late_by_broker": 6,
     "early_to_store": 6,
     "unique": 6,
     "unique_until_started": 6,
     "debounced": 6,
+    "remembered": 3,
+    "resent": 1,
+    "ordered": 8,
+    "replacing": 4,
+    "failing": 1,
     "fair_alone": 4,
     "fair_at_db": 4,
 }
@@ -52,6 +60,9 @@ class Load:
         self._known_calls = set()
         #: Ids of the calls that have no final state yet.
         self.open_calls = {}
+        #: The same, for those that were open when the store was wiped, and so may never end.
+        self.doubtful_calls = {}
+        self._failed_calls = set()
         self.sends = 0
         # The results are read in bulk, so the backend need not subscribe to each.
         site.app.backend.on_task_call = lambda producer, task_id: None
@@ -68,6 +79,10 @@ class Load:
         name, key, seconds, kwargs = self._next_call()
         if name in MOST_CALLS:
             self._send_merged(name, f"{name}-{key % 4}", seconds)
+        elif name in IN_ORDER:
+            self._send_in_order(name, f"{name}-{key % 3}", seconds)
+        elif name == "resent":
+            self._revoke_and_send(f"{name}-{self.sends}", seconds)
         else:
             options = {"mutex": str(key)} if name == "per_call_mutex" else {}
             call = f"{name}-{self.sends}"
@@ -87,7 +102,9 @@ class Load:
             return "long", key, 1.6 * self._lease, {}
         # Large messages come in a burst, so that several meet in one exchange with the store.
         if 1000 <= self.sends % 4000 < 1012 and "large" not in self._without:
-            name = "late_to_store" if self.sends % 3 == 0 and "late_to_store" in names else "large"
+            name = (
+                "late_by_broker" if self.sends % 3 == 0 and "late_by_broker" in names else "large"
+            )
             return name, key, 0, {"padding": str(key % 10) * LARGE_BYTES}
         # Short calls overlap only by chance, so a burst of slow ones fills each counting limit.
         if 500 <= self.sends % 2000 < 524:
@@ -103,8 +120,23 @@ class Load:
 
     def _send_merged(self, rule, key, seconds):
         since = time.monotonic()
-        call = self.send_call(rule, (key, seconds, self.sends), {}, self._queue(rule))
+        call = self.send_call(rule, (key, seconds, self.sends), {}, DEFAULT_QUEUE)
         journal.write("asked", call=call, rule=rule, key=key, number=self.sends, since=since)
+
+    def _send_in_order(self, rule, key, seconds):
+        options = {"task_id": f"{rule}-{self.sends}", "priority": self._random.choice([0, 3, 9])}
+        # An ordered call is refused while the store is away, and nothing is promised of it then.
+        with contextlib.suppress(StoreUnavailable):
+            arguments = key, seconds, self.sends
+            call = self.send_call(rule, arguments, {}, self._queue(rule), **options)
+            journal.write("lined", call=call, rule=rule, key=key, number=self.sends)
+
+    def _revoke_and_send(self, key, seconds):
+        since, arguments = time.monotonic(), ("resent", (key, seconds), {}, DEFAULT_QUEUE)
+        revoked = self.send_call(*arguments, countdown=self._lease)
+        with contextlib.suppress(OperationalError, *self._site.app.connection().connection_errors):
+            self._site.app.AsyncResult(revoked).revoke()
+        journal.write("resent", call=self.send_call(*arguments), revoked=revoked, since=since)
 
     def send_call(self, name, args, kwargs, queue, **options):
         """Return the id of the call, which may be that of an earlier one. Any thread may send."""
@@ -120,7 +152,7 @@ class Load:
                 since=since,
                 by_broker=call in self._published,
                 max_deliveries=task.max_deliveries if name in ("poison", "worker_killer") else None,
-                rule=name if name in MOST_CALLS else None,
+                rule=name if name in (*MOST_CALLS, *IN_ORDER, "resent") else None,
             )
             self.open_calls[call] = None
         return call
@@ -145,15 +177,41 @@ class Load:
         self._runs.append(_patiently(lambda: pipeline.submit(items, run_id=run_id)))
 
     def collect(self):
-        """Note the calls that have ended."""
+        """Note the calls that have ended. One that was meant to fail is mended and sent again."""
         backend = self._site.app.backend
-        calls = list(itertools.islice(self.open_calls.copy(), 5000))
+        calls = list(itertools.islice(self.open_calls | self.doubtful_calls, 5000))
         stored = backend.mget([backend.get_key_for_task(call) for call in calls]) if calls else []
+        failed = []
         for call, encoded in zip(calls, stored, strict=True):
             meta = backend.decode(encoded) if encoded else {"status": states.PENDING}
-            if meta["status"] in states.READY_STATES:
+            if meta["status"] == states.FAILURE and "not mended" in str(meta["result"]):
+                failed.append(call)
+            elif meta["status"] in states.READY_STATES:
                 journal.write("outcome", call=call, state=meta["status"], error=str(meta["result"]))
-                del self.open_calls[call]
+                self.open_calls.pop(call, None)
+                self.doubtful_calls.pop(call, None)
+        with contextlib.suppress(StoreUnavailable, OperationalError):
+            for call in failed:
+                self._send_again(call)
+
+    def _send_again(self, call):
+        if call not in self._failed_calls:
+            self._failed_calls.add(call)
+            journal.write("failed", call=call)
+            journal.mark(f"{call} is mended").touch()
+        # The result comes a moment before the store has the failure, so this may find nothing yet.
+        control.retry_failed(call, app=self._site.app)
+
+    def expect_losses(self):
+        """The store is about to be wiped, with all that waits in it."""
+        self.open_runs()
+        self._runs = [None] * len(self._runs)
+        self.doubtful_calls |= self.open_calls
+        self.open_calls.clear()
+
+    def expect_again(self, is_safe):
+        for call in list(filter(is_safe, self.doubtful_calls)):
+            self.open_calls[call] = self.doubtful_calls.pop(call)
 
     def open_runs(self):
         """Note the items of the runs that have ended, and return how many runs have not."""

@@ -172,13 +172,37 @@ class Machine(Link):
 
 
 class Servers:
-    def __init__(self, store, broker):
-        self._store, self._broker = store, broker
+    def __init__(self, store, broker, lease):
+        self._store, self._broker, self._lease = store, broker, lease
 
     def restart_store(self, seconds):
         self._store.kill()
         time.sleep(seconds / 2)
         self._store.start()
+
+    def store_outage(self, load):
+        """The store is away for longer than a lease, under a call that has nothing exclusive."""
+        with self._enduring_call(load):
+            self.restart_store(2.4 * self._lease)
+
+    def wipe_store(self, load):
+        with self._enduring_call(load):
+            load.expect_losses()
+            since = time.monotonic()
+            self._store.client.flushall()
+            journal.write("wiped", since=since)
+
+    @contextlib.contextmanager
+    def _enduring_call(self, load):
+        call = f"enduring-{load.sends}"
+        load.send_call("enduring", (), {}, PREFORK_QUEUE, task_id=call)
+        # Another fault may cost the call its life before it begins.
+        with contextlib.suppress(AssertionError):
+            wait_until(journal.mark(f"{call} has begun").exists, timeout=2 * self._lease)
+        try:
+            yield
+        finally:
+            journal.mark(f"{call} may end").touch()
 
     def flush_scripts(self, _):
         self._store.forget_scripts()

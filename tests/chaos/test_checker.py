@@ -9,7 +9,7 @@ def call(name, *, late=False, state="SUCCESS", error="", **fields):
     details = {"at": 0.1, "since": 0, "queue": "q", "by_broker": True, **fields}
     records = [
         {"event": "sent", "call": name, "late": late, **details},
-        {"event": "acked", "call": name, "retries": 0},
+        {"event": "acked", "call": name, "retries": 0, "at": details["at"]},
     ]
     return records + (outcome(name, state, error) if state else [])
 
@@ -39,10 +39,10 @@ def cancelled(since, until):
     return [{"event": "cancelled", "worker": "w", "queue": "q", "since": since, "at": until}]
 
 
-def run(name, start, until, *, how="end", token=None, holds="mutex/m"):
+def run(name, start, until, *, how="end", token=None, holds="mutex/m", number=0, retries=0):
     key = {"run": f"{name} at {start}"}
-    details = {"call": name, "attempt": [0, 0], "worker": "w", "token": token or start}
-    details |= {"key": "k", "number": 0}
+    details = {"call": name, "attempt": [retries, 0], "worker": "w", "token": token or start}
+    details |= {"key": "k", "number": number}
     return [
         {"event": "start", "at": start, "holds": {holds: 1}, **key, **details},
         {"event": "good", "at": until, **key},
@@ -54,10 +54,39 @@ def fault(kind="freeze", worker="w"):
     return [{"event": "fault", "kind": kind, "worker": worker, "since": 1, "at": 3}]
 
 
+def wiped(at):
+    return [{"event": "wiped", "since": at, "at": at + 0.01}]
+
+
+def lined(rule, *names):
+    sends = [{"call": name, "number": number} for number, name in enumerate(names)]
+    return [{"event": "lined", "rule": rule, "key": "k", **send} for send in sends]
+
+
+def resent(name, revoked):
+    return [{"event": "resent", "call": name, "revoked": revoked, "since": 1, "at": 2}]
+
+
+def enduring(**ending):
+    return [*call("enduring", **ending), {"event": "enduring", "call": "enduring", **BEGUN}]
+
+
+def remembered(at, name):
+    """Call "a" is sent at 1 and has ended by 1.5. A send at `at` is then given the id `name`."""
+    first = call("a", rule="remembered", since=0.9, at=1, by_broker=False, state=None)
+    first += [{**outcome("a")[0], "at": 1.5}, *asked("a", "remembered", 1), *run("a", 1.1, 1.2)]
+    is_new = name != "a"
+    return first + (merged(name, "remembered", at, 9) if is_new else asked(name, "remembered", at))
+
+
+BEGUN = {"worker": "w", "at": 0.5}
+REVOKED = call("a", late=True, state="REVOKED")
+FAILED = [{"event": "failed", "call": "a"}]
+SWAPPED = run("b", 1, 2, number=1) + run("a", 3, 4)
 TWO = call("a") + call("b")
 LOST = {"state": "FAILURE", "error": "WorkerLostError"}
 RETRIED = [{"event": "retried", "call": "a", "retries": 1}]
-ITEM = [{"event": "item", "call": "i", "steps": ["i/fetch", "i/digest"], "value": 1}]
+ITEM = [{"event": "item", "at": 1, "call": "i", "steps": ["i/fetch", "i/digest"], "value": 1}]
 WORKER = [{"event": "worker", "worker": "w", "queues": ["q"]}]
 USED_UP = call("a", late=True, state="FAILURE", error="TooManyDeliveries")
 STARTED = "unique_until_started"
@@ -115,6 +144,42 @@ STAMPEDE = [record for n in range(80) for record in run(f"r{n}", 1, 2, holds="ra
         (merged("a", "debounced", 1, 3) + asked("a", "debounced", 2, number=1), "no send without"),
         (call("a", late=True, state="REVOKED", rule="debounced"), None),
         (call("a", late=True, state="REVOKED", rule="debounced", by_broker=False), "no acks_late"),
+        (remembered(2, "a"), None),
+        (remembered(2, "b"), "a key is remembered"),
+        (remembered(2, "b") + wiped(1.7), None),
+        (remembered(4, "a"), "a key is free"),
+        (remembered(4, "b"), None),
+        (REVOKED + call("b") + run("b", 3, 4) + resent("b", "a"), None),
+        (REVOKED + resent("a", "a"), "no send joins a revoked call"),
+        (REVOKED + resent("a", "a") + fault("cut_link", "sender"), None),
+        (REVOKED + resent("a", "a") + fault(), "no send joins a revoked call"),
+        (TWO + lined("ordered", "a", "b") + run("a", 1, 2) + run("b", 3, 4, number=1), None),
+        (TWO + lined("ordered", "a", "b") + SWAPPED + fault(), "a key's calls run in order"),
+        (TWO + lined("replacing", "a", "b") + SWAPPED, "a key's calls run in order"),
+        (
+            TWO
+            + lined("ordered", "a", "b")
+            + run("a", 1, 2)
+            + run("b", 3, 4, number=1)
+            + run("a", 5, 6, retries=1),
+            "a key's calls run in order",
+        ),
+        (REVOKED + run("a", 1, 2, how="cut") + lined("replacing", "a", "b"), None),
+        (REVOKED + lined("replacing", "b", "a"), "no acks_late call is lost"),
+        (REVOKED + lined("ordered", "a", "b"), "no acks_late call is lost"),
+        (call("a") + FAILED + run("a", 1, 2), None),
+        (call("a", state=None) + FAILED, "a failed call can be sent again"),
+        (enduring() + fault("store_outage", None), None),
+        (enduring(**LOST) + fault("store_outage", None), "a shared permit outlasts"),
+        (enduring(**LOST) + fault("store_outage", None) + fault("kill_worker"), None),
+        (enduring(state=None) + wiped(2), "every call ends"),
+        (call("a", state=None) + wiped(2), None),
+        (call("a", state=None, since=3, at=3) + wiped(2), "every call ends"),
+        (call("a", state=None) + run("a", 1, 3) + wiped(2), "every call ends"),
+        (call("a", state=None) + run("a", 1, 3) + wiped(2) + fault("kill_worker"), None),
+        (TWO + run("a", 1, 4) + run("b", 3, 5) + wiped(2), None),
+        (TWO + run("a", 11, 14) + run("b", 13, 15) + wiped(2), "no limit passed"),
+        (ITEM + wiped(2), None),
         ([{"event": "left", "key": "k"}], "no keys left"),
         ([{"event": "trouble", "what": "it crashed"}], "workers stay well"),
     ],

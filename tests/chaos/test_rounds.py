@@ -12,6 +12,16 @@ from tests.chaos.faults import WEIGHTS
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
+PATHS = (
+    "calls sent to the store",
+    "sends that joined a call",
+    "poison calls",
+    "calls that were revoked",
+    "calls that were replaced",
+    "runs in the order of a key",
+    "failed calls sent again",
+)
+
 
 @pytest.mark.parametrize("broker", ["redis", "rabbitmq"])
 def test_every_promise_holds_through_each_kind_of_fault(broker):
@@ -19,25 +29,30 @@ def test_every_promise_holds_through_each_kind_of_fault(broker):
     assert not verdict.violations, str(verdict)
     assert verdict.faults.keys() >= WEIGHTS.keys()
     assert verdict.counts["calls"] + verdict.counts["sends that joined a call"] >= 3000
-    for path in ("calls sent to the store", "sends that joined a call", "poison calls"):
+    for path in PATHS:
         assert verdict.counts[path], str(verdict)
     for kind in ("mutex", "counted", "db", "gpu"):
         assert verdict.peaks[kind] == SIZES[kind], str(verdict)
 
 
-NEVER_RELEASES = "function Permits.release_all() end"
-RELEASES_AT_THE_START = """
-Call.start_as_written = Call.start_as_written or Call.start
-function Call.start(call, lease)
-  Call.start_as_written(call, lease)
-  if not call.hold and not call.item then Permits.release_all(call) end
-end
-"""
-NEVER_RENEWS = """
-function Lease.renew(lease)
-  command('ZADD', PREFIX .. 'leases', 'NX', now + lease.ttl, lease.id)
-end
-"""
+# Each is a file of the Lua, and what is added to its end.
+NEVER_RELEASES = "core/permits.lua", "function Permits.release_all() end"
+RELEASES_AT_THE_START = (
+    "core/admission.lua",
+    """
+    local start = Admission.start
+    function Admission.start(tx, call, lease)
+      start(tx, call, lease)
+      if not call.hold and not call.item then Permits.release_all(tx, call) end
+    end
+    """,
+)
+NEVER_RENEWS = (
+    "workers/lease.lua",
+    """
+    function Lease.renew(tx, lease) tx:run('ZADD', 'leases', 'NX', tx.now + lease.ttl, lease.id) end
+    """,
+)
 
 
 @pytest.mark.parametrize(
@@ -53,8 +68,9 @@ def test_the_checker_catches_a_broken_build(damage, rules):
         # Workers start in the site's folder, which so comes first on their path.
         copy = site.directory / "celery_antflow"
         shutil.copytree(Path(celery_antflow.__file__).parent, copy)
-        with (copy / "store/lua/lib/core.lua").open("a") as core:
-            core.write(f"\n{damage}\n")
+        file, text = damage
+        with (copy / "store/lua" / file).open("a") as lua:
+            lua.write(f"\n{text}\n")
 
     small = {"pools": ["prefork", "threads"], "without": ["poison"], "lease": 3, "patience": 8}
     verdict = run_round(seed=1, calls=200, faults=0, prepare=break_a_copy, **small)

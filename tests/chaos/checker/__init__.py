@@ -7,6 +7,11 @@ The journal's events:
     sent      call, late, queue, since, by_broker: the broker or the store took a call. A poison
               call also has `max_deliveries`, and one that later sends may join has its `rule`
     asked     call, rule, key, number, since: a send that may be merged was given this call's id
+    lined     call, rule, key, number: a call was sent under `ordered` or "replace"
+    resent    call, revoked, since: a unique call was revoked, and its key was sent again at once
+    failed    call: it failed as it was meant to, and is to succeed once it is sent again
+    enduring  call, worker: a call began that runs on until a fault of the store is over
+    wiped     since: the store lost all its data, by this time
     retried   call, retries: a worker sent the call's next message
     acked     call, retries: a worker took that message over from the broker
     start     run, call, attempt, worker, holds, token: a task's body began. A merged call also has
@@ -21,7 +26,7 @@ The journal's events:
     trouble   what: a worker ended by itself, or would not stop or start
 """
 
-from tests.chaos.checker import calls, limits, merges
+from tests.chaos.checker import calls, keys, limits, merges
 from tests.chaos.checker.history import History
 from tests.chaos.checker.verdict import Verdict
 
@@ -46,6 +51,9 @@ def check(records, *, lease, slots, lossy_broker=False):
     calls.check_items(history, verdict)
     merges.check_live_keys(history, verdict)
     merges.check_later_runs(history, verdict)
+    merges.check_periods(history, verdict)
+    merges.check_revoked_keys(history, verdict)
+    keys.check_order(history, verdict)
     for left in events["left"]:
         verdict.violations["no keys left"].append(left["key"])
     for trouble in events["trouble"]:

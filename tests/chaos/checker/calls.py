@@ -6,24 +6,33 @@ from tests.chaos.checker.history import grouped
 
 #: The default of `antflow_max_deliveries`.
 MAX_DELIVERIES = 5
+_OF_THE_STORE = ("restart_store", "store_outage", "wipe_store", "cut_link", "stall_link")
 
 
 def check_endings(history, verdict, lossy_broker):
     events = history.events
     acked = {(record["call"], record["retries"]) for record in events["acked"]}
     retries = {record["call"]: record["retries"] for record in events["retried"]}
+    failed = {record["call"] for record in events["failed"]}
+    verdict.counts["failed calls sent again"] += len(failed)
     may_vanish = len(events["fault"]) if lossy_broker else 0
     for call, sent in history.sent.items():
         runs, outcomes = history.runs_of[call], history.outcomes_of[call]
         if not sent["by_broker"]:
             verdict.counts["calls sent to the store"] += 1
         if not sent["late"]:
-            _check_once(call, runs, verdict)
-        elif _has_run_again(runs):
+            # A wipe takes the memory of which messages have run.
+            if not history.wipes_between(sent["since"], math.inf):
+                _check_once(call, runs, verdict)
+        elif has_run_again(runs):
             verdict.counts["acks_late calls run again"] += 1
         is_with_broker = sent["by_broker"] and (call, retries.get(call, 0)) not in acked
         if outcomes:
             _check_outcome(sent, outcomes[0], history, verdict)
+        elif history.may_be_wiped(call):
+            verdict.counts["calls that waited in a wiped store"] += 1
+        elif call in failed:
+            verdict.violations["a failed call can be sent again"].append(call)
         elif is_with_broker and may_vanish:
             may_vanish -= 1
             verdict.counts["calls that the broker dropped unacked"] += 1
@@ -35,9 +44,15 @@ def _check_outcome(sent, outcome, history, verdict):
     call, runs = sent["call"], history.runs_of[sent["call"]]
     if sent.get("max_deliveries"):
         _check_poison(sent, outcome, history, verdict)
+    elif call.startswith("enduring"):
+        _check_enduring(outcome, history, verdict)
     elif outcome["state"] == "SUCCESS":
         if all(run["how"] == "cut" for run in runs):
             verdict.violations["a success has run"].append(call)
+    elif outcome["state"] == "REVOKED" and history.is_replaced(call):
+        verdict.counts["calls that were replaced"] += 1
+    elif outcome["state"] == "REVOKED" and _is_revoked(call, history):
+        verdict.counts["calls that were revoked"] += 1
     elif outcome["state"] == "REVOKED" and sent.get("rule") and sent["by_broker"] and not runs:
         verdict.counts["duplicates that came by the broker"] += 1
     elif not sent["late"]:
@@ -50,11 +65,30 @@ def _check_outcome(sent, outcome, history, verdict):
         verdict.violations["no acks_late call is lost"].append(f"{call}: {outcome['error']}")
 
 
+def _is_revoked(call, history):
+    return any(send["revoked"] == call for send in history.events["resent"])
+
+
+def _check_enduring(outcome, history, verdict):
+    """A call that has nothing exclusive is not stopped because the store is away or empty."""
+    starts = [start for start in history.events["enduring"] if start["call"] == outcome["call"]]
+    if outcome["state"] == "SUCCESS":
+        verdict.counts["calls that outlasted the store"] += 1
+    elif starts and not any(
+        fault["kind"] not in _OF_THE_STORE
+        for fault in history.faults_near(starts[0]["at"], outcome["at"], starts[0]["worker"])
+    ):
+        verdict.violations["a shared permit outlasts the store"].append(
+            f"{outcome['call']}: {outcome['error']}"
+        )
+
+
 def _check_poison(sent, outcome, history, verdict):
     """A fault can use up a delivery before its body begins, or end one without counting it."""
     verdict.counts["poison calls"] += 1
     runs = len(history.runs_of[sent["call"]])
     is_near_cap = abs(runs - sent["max_deliveries"]) <= _faults_met(outcome, history)
+    is_near_cap = is_near_cap or history.wipes_between(sent["since"], outcome["at"])
     if not (is_near_cap and "TooManyDeliveries" in outcome["error"]):
         verdict.violations["a poison call fails at its cap"].append(
             f"{sent['call']} ran {runs} times: {outcome['error']}"
@@ -91,7 +125,9 @@ def check_items(history, verdict):
         steps = [history.runs_of[step] for step in item["steps"]]
         for runs in steps:
             _check_once(name, runs, verdict)
-        if len(endings) != 1:
+        if not endings and history.wipes_between(item["at"], math.inf):
+            verdict.counts["items in a wiped store"] += 1
+        elif len(endings) != 1:
             verdict.violations["every item ends once"].append(name)
         elif endings[0]["state"] != "SUCCESS":
             _check_failure(endings[0], "items failed", history, verdict)
@@ -101,12 +137,12 @@ def check_items(history, verdict):
             verdict.violations["an item has its own value"].append(f"{name}: {endings[0]['value']}")
 
 
-def _has_run_again(runs):
+def has_run_again(runs):
     return len({tuple(run["attempt"]) for run in runs}) < len(runs)
 
 
 def _check_once(call, runs, verdict):
-    if _has_run_again(runs):
+    if has_run_again(runs):
         verdict.violations["no early-ack call runs twice"].append(call)
 
 

@@ -10,17 +10,21 @@ SIZES |= {"fetch": 3, "digest": 2, "split": 2, "read": 3, "bind": 1}
 RATE, BURST = 30, 5
 
 
-def _holders(runs):
-    """Return, for each counting limit, the runs that were seen to hold it with a good lease."""
+def _holders(history):
+    """Return, for each counting limit, the runs that were seen to hold it with a good lease.
+
+    A wiped store does not know the calls that run, or are about to, until their workers tell it.
+    """
     holders = collections.defaultdict(list)
-    for run in runs:
-        for limit in run["holds"].keys() - {"rate"} if run["until"] else ():
-            holders[limit].append(run)
+    for run in history.runs:
+        if run["until"] and not history.is_near_wipe(run["at"], run["until"]):
+            for limit in run["holds"].keys() - {"rate"}:
+                holders[limit].append(run)
     return holders
 
 
 def check_sizes(history, verdict):
-    for limit, holders in _holders(history.runs).items():
+    for limit, holders in _holders(history).items():
         kind = limit.partition("/")[0]
         steps = [(run["at"], run["holds"][limit], run["call"]) for run in holders]
         steps += [(run["until"], -run["holds"][limit], run["call"]) for run in holders]
@@ -35,7 +39,7 @@ def check_sizes(history, verdict):
 
 
 def check_tokens(history, verdict):
-    for limit, holders in _holders(history.runs).items():
+    for limit, holders in _holders(history).items():
         for before, after in itertools.pairwise(holders if limit.startswith("mutex/") else ()):
             if after["token"] <= before["token"]:
                 verdict.violations["tokens grow"].append(
@@ -49,7 +53,8 @@ def check_rate(history, verdict, slots):
     starts = [run["at"] for run in history.runs if "rate" in run["holds"]]
     for index, start in enumerate(starts):
         count = bisect.bisect_left(starts, start + window) - index
-        if count > RATE * window + BURST + slots:
+        bursts = 1 + len(history.wipes_between(start, start + window))
+        if count > RATE * window + BURST * bursts + slots:
             verdict.violations["no rate passed"].append(f"{count} starts from {start:.3f}")
 
 
@@ -57,6 +62,8 @@ def check_losses(history, verdict):
     """A permit may be lost, or a run cut short, only by a fault that reached its worker."""
     for run in history.runs:
         if run["how"] == "end" or history.sent.get(run["call"], {}).get("max_deliveries"):
+            continue
+        if history.is_replaced(run["call"]):
             continue
         verdict.counts["runs that lost their permit" if run["how"] == "lost" else "runs cut"] += 1
         last_seen = run["until"] or run["at"]

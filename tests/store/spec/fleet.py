@@ -88,6 +88,10 @@ class Fleet:
     def holders(self):
         return [process for process in self.rig.processes if isinstance(process, Holder)]
 
+    @property
+    def has_seats(self):
+        return any(worker.seats for worker in self.workers)
+
     def log(self, text):
         hours, rest = divmod(self.rig.now - self._began, HOUR)
         self.trace.append(f"{hours:4}h{rest / 1000:08.3f}  {text}")
@@ -110,8 +114,8 @@ class Fleet:
         if reply:
             self.log(f"  it joins {reply['task_id']}")
             self.oracle.joined(call, reply["task_id"])
-        elif call.merge:
-            self.oracle.stood_alone(call, any(worker.seats for worker in self.workers))
+        else:
+            self.oracle.stood_alone(call, self.has_seats)
         self.read_inboxes()
 
     def operate(self, script, **arguments):
@@ -204,6 +208,7 @@ class Worker(rigs.Worker):
         self.fleet = fleet
         #: The grants of the calls that it runs in batches, and the id of each one's batch.
         self._members, self._batch_of = {}, {}
+        self._received = ()
         super().__init__(fleet.rig, name, slots, queues)
 
     def grants_of_calls(self):
@@ -220,6 +225,7 @@ class Worker(rigs.Worker):
         for call in calls:
             self.fleet.oracle.sent(call)
         records = [{**call_record(call), "copy_window": MEMORY} for call in calls]
+        self._received = calls
         reply = self.enter(*records, sends=sends)
         require(all(reply["entered"]), "call refused", f"{self.name} could not enter a new call")
 
@@ -270,8 +276,13 @@ class Worker(rigs.Worker):
         self.routes = self.routes if routes is None else routes
         self.view_before, self._claims = self.view(), []
         reply = super().exchange(sends, routes, **fields)
+        duplicates = [grant["id"] for grant in self._claims if grant.get("fate") == "duplicate"]
+        for call in self._received:
+            if call.id not in duplicates:
+                self.fleet.oracle.stood_alone(call, self.fleet.has_seats or self.view_before.seats)
+        self._received = ()
         # A duplicate may be why the call that it has joined starts in the same reply.
-        for grant in sorted(self._claims, key=lambda grant: grant.get("fate") != "duplicate"):
+        for grant in sorted(self._claims, key=lambda grant: grant["id"] not in duplicates):
             for member in grant.get("members", ()):
                 self._members[member["id"]], self._batch_of[member["id"]] = member, grant["id"]
             super()._take(grant)

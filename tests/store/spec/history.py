@@ -23,7 +23,7 @@ class History:
         self.pairs_met = set()
         self._features = defaultdict(set)
         self._numbers = itertools.count(1)
-        self._unconfirmed = []
+        self._unconfirmed, self._reclaimed = [], set()
         #: The same for all sends of one burst.
         self._burst = 0
         self.fleet.observer = self._note_pairs
@@ -84,7 +84,9 @@ class History:
     def finish(self):
         for worker, call in self._some_running():
             has_failed = self.draw.random() < 0.15
-            if call.needs[:1] == (LIMITS["place"],) and not has_failed and not call.conflict:
+            is_in_first_stage = call.needs[:1] == (LIMITS["place"],) and not call.conflict
+            # The item of a reclaimed call is lost or has failed, so no step follows.
+            if is_in_first_stage and not has_failed and call.id not in self._reclaimed:
                 self._pass_on(worker, call)
             else:
                 worker.leave(call.id, has_failed=has_failed, sends=self._sends())
@@ -129,6 +131,7 @@ class History:
         """The store is wiped, or takes the calls of a worker that is cut off and then returns."""
         self.rig.settle()
         self._mark("reclaim", self._running())
+        self._reclaimed.update(call.id for call in self._running())
         if self.draw.random() < 0.4:
             self._unconfirmed.clear()
             # Fencing tokens follow the clock, which never stands still outside a test.

@@ -71,7 +71,8 @@ class Oracle:
             improve(standing, joiner)
 
     def stood_alone(self, call, has_seats):
-        self._merging.stood_alone(call, has_seats)
+        if call.merge:
+            self._merging.stood_alone(call, has_seats)
 
     def revoked(self, task_id):
         for account in self.open.values():
@@ -114,7 +115,7 @@ class Oracle:
             self._tokens[mutex] = token
         for account in accounts:
             order.note_start(ledger, account, worker, token)
-            account.deadline, account.is_back = NEVER, False
+            account.deadline, account.is_back, account.may_hold = NEVER, False, False
             account.starts += 1
             account.fates &= {"superseded"}
         limits.take_permits(ledger, holder, worker.node if worker else process, grant)
@@ -185,10 +186,13 @@ class Oracle:
             need.id for need in needs if need.place or (how == "snooze" and not need.per_worker)
         ]
         kept = [] if account.call.batch else kept
-        is_droppable = account.doomed_at < NEVER or account.call.conflict == "replace"
-        if is_droppable and (account.doomed_at < NEVER or self._is_replaced(account)):
-            kept = []
         account.permits = {limit: held for limit, held in account.permits.items() if limit in kept}
+        if account.doomed_at < NEVER:
+            account.permits = {}
+        elif account.call.conflict == "replace" and self._is_replaced(account):
+            self._may_be_replaced(account)
+        if how == "reject" and account.call.conflict == "skip":
+            account.fates.add("skipped")
         if how in ("snooze", "reject"):
             account.deliveries = 0 if how == "snooze" else account.deliveries
             self._sleep(account, delay)
@@ -281,9 +285,12 @@ class Oracle:
         if account.call.conflict == "skip" and account.call.mutexes & other.call.mutexes:
             account.fates.add("skipped")
         if account.call.conflict == "replace" and other.call.supersedes(account.call):
-            account.fates.add("superseded")
-            if not account.runner:
-                account.permits = {}
+            self._may_be_replaced(account)
+
+    def _may_be_replaced(self, account):
+        account.fates.add("superseded")
+        if account.permits and not account.runner:
+            account.permits, account.may_hold, account.is_vague = {}, True, True
 
     def _doom_at_mutex(self, account):
         """A call that finds its mutex in use is skipped, or takes the place of an older waiter."""

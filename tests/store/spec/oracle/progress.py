@@ -128,7 +128,9 @@ class Scene:
             account.permits and any(need.family in self.ledger.paused for need in call.needs)
         )
         for need in self._needs(account):
-            if need.ordered and (call.retry or (need.is_mutex and is_asleep)):
+            if (account.may_hold and not need.per) or (
+                need.ordered and (call.retry or (need.is_mutex and is_asleep))
+            ):
                 self._kept[need.id][account] = need.cost
             elif is_held_back and not is_asleep:
                 claims = self._kept if need.key or need.place else self._lendable
