@@ -60,7 +60,6 @@ class Gate:
             self.session = self._last_session = Session(
                 self._consumer, self._worker, self.slots, self.exchanges.client, self.driver.wake
             )
-            self.exchanges.client.broker = self.session.routes.subscription.get("broker")
 
     def close(self) -> None:
         with self.driver.lock:
@@ -216,6 +215,7 @@ class Gate:
             is_stuck = self._dispatcher.exchange is Exchange.OVERDUE or self.outbox.next_offer
             on_their_way = self.exchanges.arrivals_on_their_way
             session.settle(is_stuck=bool(is_stuck), on_their_way=on_their_way)
+            self.exchanges.client.broker = session.routes.subscription.get("broker")
 
     def _plan_next_turn(self) -> None:
         has_changes = self._has_changes()

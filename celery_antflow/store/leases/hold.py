@@ -21,7 +21,7 @@ from celery_antflow.store.store import Store
 
 _WHY_DROPPED = {
     "skipped": "{limit} was taken, and on_conflict is 'skip'",
-    "superseded": "a newer call took its place at {limit}, and on_conflict is 'latest' or 'replace'",
+    "superseded": "a newer call took its place at {limit} under on_conflict",
 }
 # The lease's thread hands the permit over. Another attempt is needed only at a further rate.
 _PAUSE_AFTER_SKIP = 0.05
