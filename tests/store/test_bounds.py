@@ -112,3 +112,35 @@ def test_a_full_per_worker_semaphore_is_not_a_reason_to_read_the_whole_list(rig,
     worker.enter(call("light"))
     assert list(worker.running) == ["c0", "light"]
     assert max(counts) < 50
+
+
+def test_a_call_that_waits_at_a_mutex_costs_at_most_36_commands(rig, count_commands):
+    worker = rig.worker()
+    counts = count_commands()
+    for start in range(0, 96, 16):
+        ids = [f"c{n}" for n in range(start, start + 16)]
+        worker.enter(*(call(it, mutex(), copy_window=LEASE) for it in ids))
+        worker.exchange(confirm=ids)
+    rig.finish_all()
+    assert len(rig.started) == 96
+    assert sum(counts) / 96 <= 36
+
+
+@pytest.mark.parametrize("needs", [(), (semaphore(5000),)], ids=["no limit", "a shared limit"])
+def test_a_claim_costs_the_same_among_few_busy_queues_and_many(rig, count_commands, needs):
+    def commands_among(count):
+        routes = [f"{count}-{n}" for n in range(count)]
+        order = {"order": {"by_priority": True}}
+        worker = rig.worker(slots=0, routes=routes, subscription=order)
+        for turn in range(max(2, 100 // count)):
+            worker.enter(*(call(f"{it}/{turn}", *needs, route=it) for it in routes))
+        worker.slots = 1
+        rig.settle()
+        before = len(counts)
+        for _ in range(50):
+            worker.finish(*worker.running)
+        worker.die()
+        return max(counts[before:])
+
+    counts = count_commands()
+    assert commands_among(10) >= commands_among(MANY) - 4

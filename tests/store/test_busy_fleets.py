@@ -3,7 +3,7 @@
 from celery_antflow.limits.needs import Need
 from celery_antflow.store.protocol import exchange
 from celery_antflow.store.records import route
-from tests.store.rig import call, calls, mutex, rate, semaphore
+from tests.store.rig import BEAT, call, calls, mutex, rate, semaphore
 
 
 def stamped(call_id, microseconds, sender="web"):
@@ -84,20 +84,6 @@ def test_a_permit_is_lent_to_a_waiter_that_has_a_free_worker(rig):
     assert rig.started[1:] == [f"c{n}" for n in range(30)]
 
 
-def test_a_worker_takes_its_own_brokers_calls_and_those_of_the_first_release(rig):
-    def worker_of(broker, slots):
-        everyone = route("", "", broker)
-        routes = [route("g", "q", broker), route("g", "q"), everyone]
-        return rig.worker(slots, routes, subscription={"broker": everyone})
-
-    worker_of("production", 0).enter(
-        call("marked", route=route("g", "q", "production")), call("old", route=route("g", "q"))
-    )
-    worker_of("staging", 4)
-    rig.settle()
-    assert rig.started == ["old"]
-
-
 def test_a_reply_is_bounded_in_bytes(redis_rig):
     rig, worker = redis_rig, redis_rig.worker(slots=0)
     worker.enter(*calls(8))
@@ -150,3 +136,17 @@ def test_only_deliveries_that_the_call_may_have_caused_are_counted(rig):
         rig.advance(1)
         counts.append(worker.running["c"].get("deliveries", 0))
     assert counts == [1, 1, 2, 2, 2, 0]
+
+
+def test_a_worker_takes_only_its_own_brokers_calls(rig):
+    def worker_of(broker, slots):
+        everyone = route("", "", broker)
+        return rig.worker(
+            slots, [route("g", "q", broker), everyone], subscription={"broker": everyone}
+        )
+
+    worker_of("production", 0).enter(call("c", route=route("g", "q", "production")))
+    worker_of("staging", 4)
+    rig.advance(BEAT)
+    assert rig.started == []
+    assert list(worker_of("production", 1).running) == ["c"]

@@ -1,5 +1,7 @@
 """Strict rates and leaky buckets, at the gate and in blocks."""
 
+import random
+
 import pytest
 
 from celery_antflow.limits.needs import Need
@@ -126,3 +128,36 @@ def test_a_rate_of_zero_holds_calls_until_another_is_declared(rig):
     assert not rig.started
     worker.enter(call("raises", rate(2)))
     assert rig.started == ["c", "raises"]
+
+
+def test_a_rate_with_no_burst_admits_all_at_once_and_never_more_in_a_period(rig, starts):
+    rig.worker(slots=30).enter(*calls(25, rate(10)))
+    rig.advance(2 * HOUR)
+    assert starts == [0] * 10 + [1] * 10 + [2] * 5
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_strict_rate_is_never_passed_is_nearly_reached_and_stays_small(redis_rig, seed):
+    rig, dice, admitted, longest = redis_rig, random.Random(seed), [], 0
+    for _ in range(1200):
+        rig.now += dice.randrange(HOUR // 60)
+        while take(rig, rate(150, cost=(cost := dice.choice([1, 1, 3])))):
+            admitted += [rig.now] * cost
+            if dice.random() < 0.3:
+                break
+        longest = max(longest, rig.store.client.strlen(rig.store.key("limit:rate:r")))
+    assert all(
+        later - first >= HOUR for first, later in zip(admitted, admitted[150:], strict=False)
+    )
+    assert len(admitted) / (admitted[-1] - admitted[0]) * HOUR >= 0.95 * 150
+    assert longest < 1000
+
+
+def test_a_refund_comes_off_the_charge_that_it_corrects(rig):
+    token = take(rig, rate(10, cost=5), token=True)
+    rig.now += HOUR // 2
+    assert take(rig, rate(10, cost=5))
+    adjust(rig, rate(10), amount=-5, id="refund", charged=token.decode())
+    assert take(rig, rate(10, cost=5))
+    rig.now += HOUR // 2
+    assert not take(rig, rate(10))
