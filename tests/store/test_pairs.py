@@ -165,8 +165,8 @@ def test_any_one_missing_or_damaged_key_harms_only_its_owner(make_rig, shared_re
         client.delete(keys[number])
         if harm == "garbled":
             client.set(keys[number], "{")
-        if ":inbox:" in keys[number]:
-            continue  # The rig reads an inbox without the store's scripts.
+        if ":inbox:" in keys[number] or keys[number].endswith(":messages"):
+            continue  # A worker reads these itself, and the rig insists that they are whole.
         worker.finish(*worker.running)
         if worker.is_lost:
             worker.die()
