@@ -244,6 +244,8 @@ class Batch(TypedDict, total=False):
     slots: int
     #: Ids of `paced` needs whose calls it cannot start now.
     paced: list[str]
+    #: The worker sends no task events now, so it wants no news of calls that wait for no limit.
+    no_events: bool
 
 
 class Unplanned(TypedDict, total=False):

@@ -16,8 +16,9 @@ local function require(name)
   return modules[name]
 end
 
-return function(name, keys, arguments)
+return function(name, keys, arguments, is_function)
   local script = require(name)
-  local tx = require('base.transaction').begin(keys, arguments, script.reads_any_format)
+  local begin = require('base.transaction').begin
+  local tx = begin(keys, arguments, script.reads_any_format, is_function)
   return script.run(tx, cjson.decode(arguments[2]))
 end

@@ -54,7 +54,7 @@ def library() -> Library:
     # While Redis loads a library, Lua's own functions are out of reach. So a call loads it.
     registrations = "".join(
         f"redis.register_function('{name}_{script}', function(keys, arguments)"
-        f" run = run or load() return run('{module}', keys, arguments) end)\n"
+        f" run = run or load() return run('{module}', keys, arguments, true) end)\n"
         for script, module in _scripts().items()
     )
     return Library(name, f"#!lua name={name}\n{_definitions()}local run\n{registrations}".encode())

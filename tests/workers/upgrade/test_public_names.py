@@ -35,6 +35,8 @@ def surfaces(request):
     with Site("upgrade") as site:
         use_release(site, request.param)
         old = site.call(surface.describe, str(site.release), released=True)
+        # Describing a release leaves its format in the store.
+        site.redis.client.flushall()
         new = site.call(surface.describe, str(site.release))
     assert (old["code"], new["code"]) == ("old", "new")
     return old, new

@@ -36,12 +36,12 @@ local function read_meta(tx)
   if stored then tx:report('meta') end
 end
 
-function Transaction.begin(keys, arguments, reads_any_format)
+function Transaction.begin(keys, arguments, reads_any_format, is_function)
   local root = keys[1]:sub(1, -5)
   local now = tonumber(arguments[1]) or store_time()
   local tx = setmetatable({
     meta_key = keys[1], root = root, prefix = root .. FORMAT .. ':', arguments = arguments,
-    now = now, whole_now = math.floor(now), steps = STEPS,
+    now = now, whole_now = math.floor(now), steps = STEPS, is_function = is_function,
     records = {}, indexes = {}, limits = {}, rules = {}, unsettled = {}, labels = {}, queues = {},
     -- Naming these now spares Lua the growing of this table, which costs as much as a command.
     meta = nil, stored_meta = nil, sequence = nil, messages = nil, tombstones = nil, news = nil,
@@ -109,8 +109,10 @@ function Transaction:label(text)
   return label
 end
 
--- Returns Redis's complaint if it is out of memory. It must come before any write.
+-- Returns Redis's complaint if it is out of memory. It must come before any write. A full Redis
+-- refuses to call a function at all, and the caller then sends the script with EVAL.
 function Transaction:refusal()
+  if self.is_function then return nil end
   local meta = self.stored_meta or cjson.encode(self.meta)
   local reply = redis.pcall('SET', self.meta_key, meta, 'KEEPTTL')
   return type(reply) == 'table' and reply.err or nil
@@ -118,4 +120,6 @@ end
 
 -- Past `maxmemory`, Redis lets a script go on once it has written. Renewals and releases must go
 -- on, since they are what empties the store.
-function Transaction:write_even_if_full() redis.call('DEL', self.prefix .. 'nothing') end
+function Transaction:write_even_if_full()
+  if not self.is_function then redis.call('DEL', self.prefix .. 'nothing') end
+end

@@ -134,7 +134,7 @@ function Script.run(tx, input)
   local reply, parts, is_known = {refusal = input.enter and tx:refusal()}, {''}, {}
   if reply.refusal or not input.enter then tx:write_even_if_full() end
   if reply.refusal and tx:run('HLEN', 'calls') < FEW_CALLS then reply.refusal = nil end
-  lease.batch, lease.is_woken = input.batch, nil
+  lease.batch, lease.no_events, lease.is_woken = input.batch, input.no_events, nil
   Lease.touch(tx, lease)
   Offers.begin(tx, lease)
 

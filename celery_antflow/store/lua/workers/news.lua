@@ -15,9 +15,10 @@ function News.note(tx, call)
   tx.news[#tx.news + 1] = call
 end
 
-local function untold_reason(call)
+-- A worker logs a wait for a limit, but has nothing to say of any other unless it sends events.
+local function untold_reason(call, is_silent)
   local state = call.state
-  local reason = call.line or ((state == 'ready' or state == 'snoozed') and state)
+  local reason = call.line or (not is_silent and (state == 'ready' or state == 'snoozed') and state)
   return reason ~= call.told and not (call.hold or call.members or call.fate) and reason
 end
 
@@ -42,7 +43,7 @@ function News.take(tx, lease)
   local noted, news = tx.news or Util.NONE, nil
   lease.untold, tx.news = nil, nil
   for _, call in ipairs(noted) do
-    local reason = untold_reason(call)
+    local reason = untold_reason(call, lease.no_events)
     local broker = reason and Routes.broker(call.route)
     if reason and (broker == '' or broker == lease.broker) then
       news = news or {}
@@ -65,7 +66,8 @@ function News.leave(tx)
       workers[broker] = Routes.any_worker(tx, broker) or false
     end
     local worker = workers[broker]
-    if worker and #(worker.untold or Util.NONE) < MOST_UNTOLD then
+    local has_room = worker and #(worker.untold or Util.NONE) < MOST_UNTOLD
+    if has_room and untold_reason(call, worker.no_events) then
       worker.untold = worker.untold or {}
       table.insert(worker.untold, call.id)
       Lease.touch(tx, worker)
