@@ -51,6 +51,10 @@ class Announcer:
         if consumer.event_dispatcher:
             once_task_events_are_on(consumer.event_dispatcher, self._filter_events)
 
+    @property
+    def has_events(self) -> bool:
+        return self._events is not None
+
     def close(self) -> None:
         if self._events:
             task_received.disconnect(self._note_arrival, sender=self._consumer)

@@ -80,6 +80,8 @@ class Exchanges:
             batch["confirm"] = confirmed
         if session and (paced := session.rates.exhausted_needs):
             batch["paced"] = paced
+        if not (session and session.announcer.has_events):
+            batch["no_events"] = True
         if self.client.needs_audit:
             self.client.needs_audit = False
             leaving = {leave["id"] for leave in batch.get("leave", ())}
