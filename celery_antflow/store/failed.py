@@ -8,7 +8,7 @@ import json
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from celery_antflow.store.overview import Overview, Record, in_batches
+from celery_antflow.store.overview import Overview, Record, catch_up, in_batches
 from celery_antflow.store.store import Store
 
 _BATCH = 100
@@ -23,10 +23,12 @@ class FailedCalls:
         self._store = store
 
     def count(self) -> int:
+        catch_up(self._store)
         return int(self._command("ZCARD", "failed-order"))
 
     def ids(self, offset: int = 0) -> Iterator[str]:
         """Yield task ids, the latest failure first."""
+        catch_up(self._store)
         for start in itertools.count(offset, _BATCH):
             ids = self._command("ZREVRANGE", "failed-order", start, start + _BATCH - 1)
             yield from map(bytes.decode, ids)
@@ -40,7 +42,7 @@ class FailedCalls:
             stored = list(filter(None, self._command("HMGET", "failed", *fields)))
             now = Overview(self._store).now() if stored else 0
             for call in map(json.loads, stored):
-                # Only a worker clears out those whose time is up.
+                # The store clears out those whose time is up only now and then.
                 if call["expires"] > now:
                     as_any_call = {"id": call["task_id"], "since": call["failed"], "holds": []}
                     yield {**call, **as_any_call, "state": "failed", "now": now}

@@ -6,7 +6,6 @@ a call that moves while one is read may show twice or not at all.
 
 from __future__ import annotations
 
-import contextlib
 import heapq
 import itertools
 import json
@@ -14,7 +13,7 @@ import time
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
-from celery_antflow.errors import StoreUnavailable
+from celery_antflow.errors import StoreUnavailable, StoreUpgrading
 from celery_antflow.store.phrase import Phrase
 from celery_antflow.store.store import Store
 
@@ -38,10 +37,13 @@ def catch_up(store: Store, *, timers: bool = False) -> None:
     Workers run the `timers` when there are any. Without them, a due snooze would never be ready.
     """
     deadline = time.monotonic() + _MOST_SECONDS_TO_CATCH_UP
-    # A store that refuses writes can still be read.
-    with contextlib.suppress(StoreUnavailable):
+    try:
         while store.call("tidy", {"timers": timers}).get("more") and time.monotonic() < deadline:
             pass
+    except StoreUpgrading:
+        raise  # A store of an older format would read as empty.
+    except StoreUnavailable:
+        pass  # A store that refuses writes can still be read.
 
 
 class Overview:

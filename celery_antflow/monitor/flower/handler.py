@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime, timezone
 from http import HTTPStatus
 from typing import Any
 from urllib.parse import quote, urlencode
 
+from celery.events.state import Task
 from flower.views import BaseHandler
 
 from celery_antflow.limits.reasons import printable
@@ -15,6 +16,7 @@ from celery_antflow.monitor import formatting
 from celery_antflow.monitor.flower import loader
 from celery_antflow.monitor.flower.history import History
 from celery_antflow.monitor.flower.paging import PageRequest
+from celery_antflow.monitor.views import CallStatus
 
 #: Carries the outcome of a control to the page that the browser is sent back to.
 NOTICE_COOKIE = "antflow_notice"
@@ -82,6 +84,12 @@ class Handler(BaseHandler):
             "read_file": loader.read_file,
             "refusal": self.refusal,
         }
+
+    def arguments_of(self, call: CallStatus) -> str:
+        """Return a call's arguments, less what Flower's `format_task` hides."""
+        task = Task(call.task_id, name=call.name, args=call.args or "", kwargs=call.kwargs or "")
+        task = self.format_task(task)
+        return formatting.arguments(replace(call, args=task.args, kwargs=task.kwargs))
 
     def render_part(self, name: str, /, **values: Any) -> bytes:
         """Render one of our templates inside another, with values of its own."""

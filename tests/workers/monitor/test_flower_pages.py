@@ -12,6 +12,11 @@ from tests.workers.monitor.flowers import CONSOLE, MARKUP, limit_path, run_flowe
 from tests.workers.monitor.parking import Gate, mutex, semaphore
 
 DB = limit_path("semaphore:db")
+HIDING = """
+def format_task(task):
+    task.args = task.args.replace("s3cret", "***")
+    return task
+"""
 
 
 @pytest.fixture(scope="module")
@@ -22,7 +27,7 @@ def site():
 
 @pytest.fixture(scope="module")
 def flower(site):
-    with run_flower(site, config=CONSOLE, prefix="ops") as flower:
+    with run_flower(site, config=CONSOLE + HIDING, prefix="ops") as flower:
         yield flower
 
 
@@ -207,11 +212,18 @@ def test_a_call_that_sleeps_before_its_start_is_pending_and_says_why(site, flowe
         assert ">Cancel</button>" in page.markup and "Terminate" not in page.text
 
 
+def test_arguments_go_through_flowers_format_task(site, flower, gate):
+    call = site.tasks.deliver.delay("acme", "s3cret")
+    for path in ("/calls", limit_path("mutex:endpoint-acme"), f"/task/{call.id}"):
+        assert "('acme', '***')" in flower.page(path).text
+
+
 def test_a_holder_whose_lease_has_lapsed_is_lost_and_cannot_be_terminated(site, flower, gate):
     Gate(site.app, "dead@test", ttl=1).enter("a", semaphore("db", 1), slots=1)
     wait_until(lambda: status("a").lost_since)
     [row] = flower.page(DB).rows("holders")
     assert "Lost: the lease of dead@test lapsed at" in row and "Terminate" not in row
+    assert flower.page("/limits").rows("limits")[0].endswith("shop.deploy a lost")
 
 
 def test_a_waiter_at_a_rate_gets_an_estimate(flower, gate):

@@ -6,6 +6,7 @@ import pytest
 from celery_antflow import astatus, control, status
 from celery_antflow.limits import reasons
 from celery_antflow.limits.needs import Need
+from tests.harness import wait_until
 from tests.workers.monitor.parking import Gate, mutex, semaphore
 
 
@@ -105,6 +106,14 @@ def test_a_call_says_that_it_waits_out_an_operators_size(app, gate, run):
     assert "Calls that fit go first, until that size" in run("why", "b").stdout
     control.reset_limit("semaphore:db", app=app)
     assert gate.claim() == ["b"]
+
+
+def test_a_running_calls_age_counts_from_its_start(app, gate):
+    gate.enter("ab", mutex("m"), slots=1)
+    waiting = wait_until(lambda: (call := status("b", app=app)).elapsed > 0.005 and call)
+    gate.leave("a")
+    gate.claim()
+    assert status("b", app=app).since > waiting.since
 
 
 def test_status_can_be_awaited(app, gate):

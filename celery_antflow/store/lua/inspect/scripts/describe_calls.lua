@@ -73,9 +73,12 @@ end
 
 local function describe(tx, call)
   local lease = call.lease and Lease.find(tx, call.lease)
+  -- One wait can take a call through several lines and states.
+  local is_waiting = call.state ~= 'running' and call.state ~= 'snoozed'
   local seen = {
     id = call.id, task_id = call.task_id, name = call.name, state = Call.shown_state(call),
-    route = call.route, since = call.since, rank = call.rank, fate = call.fate,
+    route = call.route, since = is_waiting and call.since or call.joined,
+    rank = call.rank, fate = call.fate,
     hold = call.hold and true, node = lease and lease.node, fair = call.fair, holds = {},
     members = call.members, snoozes = call.snoozes, needs = {},
     lapsed = call.lease and Liveness.lapsed(tx, call.lease),
