@@ -43,7 +43,9 @@ class Entry:
     payload: bytes = b""
     #: For an item that is put back: the `number` of its failure.
     after: int | None = None
-    #: For an item whose parts ran in eager mode: a stage's number, a count's name and its change.
+    #: In eager mode: the item's keys, if a newer item can supersede it.
+    keys: Record | None = None
+    #: In eager mode: a stage's number, a count's name and its change.
     counts: list[tuple[int, str, int]] | None = None
 
     @property
@@ -116,6 +118,7 @@ def fill(
             call=entry.call,
             outcome=entry.outcome,
             after=entry.after,
+            keys=entry.keys,
             counts=entry.counts,
         )
         for entry in entries

@@ -9,6 +9,7 @@ from celery import chain, group
 from celery.exceptions import Ignore, Reject
 
 from celery_antflow import (
+    Batch,
     Done,
     Fair,
     Pipeline,
@@ -327,6 +328,17 @@ def work_on(item, name="work"):
 
 @limited_task(app=app, fair=Fair("{item[tenant]}"))
 def fairly(item):
+    return work_on(item)
+
+
+@limited_task(app=app, batch=Batch(3, max_wait=0.2))
+def in_batches(numbers):
+    mark("batch", numbers=numbers)
+    return [{1: Done("odd"), 2: Refused(2)}.get(n, n + 10) for n in numbers]
+
+
+@limited_task(app=app, mutex="doc-{item[id]}")
+def locking(item):
     return work_on(item)
 
 

@@ -67,6 +67,8 @@ class EagerLauncher(Launcher):
             plan = self._keys.plan(item)
             with holding(self.app, self.name, plan):
                 entry = self._run_item(Subject(index, item), progress, counts)
+            if plan.on_conflict in ("latest", "replace"):
+                entry.keys = self._keys.record(plan)
         except CallDropped:
             fate = "skipped" if plan.on_conflict == "skip" else "superseded"
             why = {"fate": fate, "limit": plan.needs[0].id, "name": self.name}

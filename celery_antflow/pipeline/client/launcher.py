@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from celery_antflow.apps import store_for
+from celery_antflow.errors import StoreUnavailable
 from celery_antflow.pipeline import payloads
 from celery_antflow.pipeline.definition.builder import (
     build_links,
@@ -83,6 +84,8 @@ class Launcher:
             call = call_of(self.app, captured, step)
             if keys := self._keys.record(self._keys.plan(item)):
                 call.record["item"]["keys"] = keys
+        except StoreUnavailable:
+            raise
         except Exception as error:
             # Such as arguments that the task does not take, or a key that the item lacks.
             return self.failure(index, stage_number, error, message)

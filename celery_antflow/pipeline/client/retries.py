@@ -70,6 +70,8 @@ def _entry(
     source: Source, outcome: runs.Record, first_message: bytes, given: bytes
 ) -> runs.Entry | None:
     store, run_id, index = source.store, source.run_id, outcome["index"]
+    if outcome.get("is_stale"):
+        return runs.Entry(index)  # The store records it as superseded.
     if "split" not in outcome:
         if not first_message:
             return None

@@ -10,7 +10,8 @@ from celery.exceptions import Ignore
 class Done(Ignore):
     """Raise it in a pipeline's task to end the item with `value`. Later stages are skipped.
 
-    In a stage of parts it ends that part, and the join gets `value`.
+    In a stage of parts it ends that part, and the join gets `value`. Outside a pipeline, the task
+    succeeds with `value`.
     """
 
     # An `Ignore`, because Celery records nothing for one and `autoretry_for` lets it through.

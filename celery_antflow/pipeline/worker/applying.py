@@ -93,7 +93,10 @@ def _applying_steps(original: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original)
     def apply(self: Any, *args: Any, **options: Any) -> Any:
         if (step := Step.of(options.get("headers"))) is None:
-            return original(self, *args, **options)
+            result = original(self, *args, **options)
+            if isinstance(result, EagerResult) and isinstance(result.result, Done):
+                return EagerResult(result.id, result.result.value, states.SUCCESS)
+            return result
 
         def run(**changes: Any) -> Any:
             with holding(self.app, step.label, Plan((*step.places[-1:], *step.task_needs))):

@@ -11,7 +11,8 @@ from celery_antflow.apps import store_for
 from celery_antflow.errors import StoreUnavailable
 from celery_antflow.pipeline import payloads
 from celery_antflow.pipeline.definition.step import Step
-from celery_antflow.send.capture import queue_of
+from celery_antflow.pipeline.step_calls import call_of
+from celery_antflow.send.capture import Captured, queue_of
 from celery_antflow.store import runs
 from celery_antflow.store.outage import Outage
 
@@ -44,6 +45,10 @@ class RunningStep:
         """Names this start of the call, so that the store can tell it from a later one."""
         permit = self.request.antflow_permit
         return {"id": permit.call_id, "token": f"{permit.token:016d}"}
+
+    def call_of(self, captured: Captured, step: Step) -> runs.Call:
+        """Return the call of a later step. The first in a process asks the store for its route."""
+        return self.through_outage(lambda: call_of(self.app, captured, step, after=self.step))
 
     def report(self, report: Mapping[str, Any], message: bytes = b"", payload: bytes = b"") -> bool:
         """Tell the store what follows the step. Returns whether a failure will be tried again."""

@@ -41,21 +41,21 @@ def chain_after_done(app: Any, request: Any, step: Step) -> list[Any]:
     ]
 
 
-def replace_after_done(running: RunningStep, value: Any) -> None:
+def replace_after_done(app: Any, request: Any, value: Any, running: RunningStep | None) -> None:
     """Have a task that returns `value` take this one's id, so that Celery sees it succeed."""
-    app, request = running.app, running.request
     options = request.as_execution_options()
     options.pop(LIMITS_HEADER, None)
     options.update(
-        task_id=running.last_task_id,
-        chain=chain_after_done(app, request, running.step),
-        queue=running.queue,
-        serializer=running.step.value_serializer or carrier(app),
+        queue=queue_of(app, request.delivery_info),
+        serializer=(running and running.step.value_serializer) or carrier(app),
         shadow=request.shadow or request.task,
         ignore_result=request.ignore_result,
         replaced_task_nesting=request.replaced_task_nesting + 1,
         expires=None,
     )
+    if running:
+        chain = chain_after_done(app, request, running.step)
+        options.update(task_id=running.last_task_id, chain=chain)
     app.tasks[PASS_TASK].apply_async((value,), add_to_parent=False, **options)
 
 

@@ -17,7 +17,7 @@ from celery_antflow.apps import store_for
 from celery_antflow.pipeline import payloads
 from celery_antflow.pipeline.definition.step import Link, Step
 from celery_antflow.pipeline.parts import check_parts
-from celery_antflow.pipeline.step_calls import call_of, capture, place_record
+from celery_antflow.pipeline.step_calls import capture, place_record
 from celery_antflow.pipeline.worker.running import RunningStep, running_step
 from celery_antflow.store import parts, runs
 
@@ -52,7 +52,7 @@ def _call(
 ) -> runs.Call:
     (step, first), *rest = links
     captured = capture(running.app, connection, first, value, rest, **options)
-    return call_of(running.app, captured, step, after=running.step)
+    return running.call_of(captured, step)
 
 
 def _parts(

@@ -25,7 +25,6 @@ from celery_antflow.pipeline import payloads
 from celery_antflow.pipeline.definition.done import Done
 from celery_antflow.pipeline.definition.step import Step
 from celery_antflow.pipeline.definition.unpacking import SPREAD_HEADER
-from celery_antflow.pipeline.step_calls import call_of
 from celery_antflow.pipeline.worker.applying import prepare_request
 from celery_antflow.pipeline.worker.running import RunningStep, running_step, running_steps
 from celery_antflow.pipeline.worker.skipping import replace_after_done
@@ -67,12 +66,13 @@ def _watch(running: RunningStep) -> None:
 def _on_end(task: Any, state: str | None, retval: Any, **_: object) -> None:
     running = running_step(task.request) if running_steps else None
     if running is None:
+        if isinstance(retval, Done) and not task.request.is_eager:
+            replace_after_done(task.app, task.request, retval.value, None)
         return
     try:
         if isinstance(retval, Done):
-            replace_after_done(running, retval.value)
-        elif state == states.SUCCESS and running.step.in_run and not running.has_reported:
-            # Nothing followed, so this was the last step, or one that has cut its chain short.
+            replace_after_done(task.app, task.request, retval.value, running)
+        elif state == states.SUCCESS and _ends_its_item(running):
             serializer = running.step.value_serializer or running.app.conf.result_serializer
             payload = b"" if running.step.drops_value else payloads.encode(retval, serializer)
             running.report({"succeeded": True}, payload=payload)
@@ -80,6 +80,15 @@ def _on_end(task: Any, state: str | None, retval: Any, **_: object) -> None:
         running.report_error(error)
     finally:
         del running_steps[running.last_task_id]
+
+
+def _ends_its_item(running: RunningStep) -> bool:
+    """Tell whether it is the last step, or has cut its chain short.
+
+    Celery's state is SUCCESS even after an error in sending the next link, and that fails the item.
+    """
+    is_unfollowed = running.step.in_run and not running.has_reported
+    return is_unfollowed and not any(map(Step.of_link, running.request.chain or ()))
 
 
 def _reporting_errors(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -134,7 +143,7 @@ def _diverting_successors(send: Callable[..., Any]) -> Callable[..., Any]:
         catcher = Catcher(running.app, producer.connection)
         send(catcher, name, message, **options)
         try:
-            call = call_of(running.app, catcher.captured, step, after=running.step)
+            call = running.call_of(catcher.captured, step)
         except ConfigurationError as error:
             # The message is too long. Celery fails the sending task only for an `EncodeError`.
             raise EncodeError(str(error)) from None

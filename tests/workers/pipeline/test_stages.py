@@ -6,9 +6,10 @@ import pytest
 from celery.exceptions import WorkerLostError
 from kombu.exceptions import EncodeError
 
-from celery_antflow import ConfigurationError, Pipeline, Stage
+from celery_antflow import ConfigurationError, Pipeline, Stage, control
 from celery_antflow.apps import store_for
 from celery_antflow.pipeline.client.retries import retry_failed
+from tests.harness import wait_until
 
 # A stage registers its functions on every app, the shared site's too.
 pytestmark = pytest.mark.filterwarnings("ignore:Task name .* is already registered")
@@ -118,6 +119,18 @@ CASES = {
         [10, ("a", t.Refused)],
         [(1, 0, 1)],
     ),
+    "a batch": lambda t: (
+        [([t.in_batches], {}), ([t.add], {})],
+        [0, 1, 2],
+        [11, "odd", ("a", t.Refused)],
+        [(2, 0, 1), (1, 1, 0)],
+    ),
+    "a next task that takes no value": lambda t: (
+        [([t.add, t.constant], {})],
+        [1],
+        [("a", TypeError)],
+        [(0, 0, 1)],
+    ),
     "a replacement": lambda t: (
         [([t.replacing.s("chain"), t.add], {}), ([t.add], {})],
         [1],
@@ -219,6 +232,22 @@ def test_a_spread_value_is_retried_as_it_was(either):
 def test_a_task_that_raises_done_succeeds_for_celery(site, tasks):
     result = Pipeline([Stage("s", 1, [tasks.done_if_odd, tasks.add])]).s(1).delay()
     assert result.get(timeout=30) == result.parent.get(timeout=30) == "odd"
+
+
+def test_outside_a_pipeline_done_is_the_tasks_result(either):
+    tasks = either.tasks
+    assert (tasks.done_if_odd.s(1) | tasks.add.s("!")).delay().get(timeout=30) == "odd!"
+
+
+def test_a_batch_gathers_the_parts_of_several_runs(site, tasks):
+    split = Stage("split", 3, [tasks.count_to], fan_out=True)
+    pipeline = Pipeline([split, Stage("read", 3, [tasks.in_batches])], mutex="m{item}")
+    control.pause("stage:split+read/read")
+    runs = [pipeline.submit([1]), pipeline.submit([2])]
+    wait_until(lambda: sum(run.stats().stages["read"].waiting for run in runs) == 3)
+    control.resume("stage:split+read/read")
+    assert [outcomes(run.results(timeout=30)) for run in runs] == [[[10]], [[10, "odd"]]]
+    assert list(map(sorted, site.spans("batch").order("numbers"))) == [[0, 0, 1]]
 
 
 def test_a_lambda_works_only_where_workers_have_built_its_pipeline(tasks):

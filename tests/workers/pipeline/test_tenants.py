@@ -90,3 +90,29 @@ def test_an_item_is_skipped_while_other_code_holds_its_mutex(either):
         (result,) = run.results(timeout=30)
     assert isinstance(result.error, TaskRevokedError) and "skipped" in str(result.error)
     assert run.stats().cancelled == 1
+
+
+@pytest.mark.parametrize("failing", ["item", "part"])
+def test_under_latest_a_retry_never_overwrites_a_newer_version(either, failing):
+    tasks = either.tasks
+    stages = [Stage("split", 1, [tasks.parts_of], fan_out=True)] * (failing == "part")
+    stages.append(Stage("work", 1, [tasks.work_on]))
+    pipeline = Pipeline(stages, mutex="doc-{item[id]}", on_conflict="latest")
+    runs = []
+    for number in (1, 2):
+        runs.append(pipeline.submit([version(number, fails="mended")]))
+        assert not runs[-1].results(timeout=30)[0].is_success
+    latch("mended").open()
+    for run in reversed(runs):
+        run.retry_failed()
+    old, new = (run.results(timeout=30)[0] for run in runs)
+    assert "superseded" in str(old.error) and new.is_success
+    assert either.spans("work").order("version") == [1, 2, 2]
+
+
+def test_a_task_may_name_its_items_mutex(either):
+    tasks = either.tasks
+    split = Stage("split", 1, [tasks.locking, tasks.parts_of], fan_out=True)
+    pipeline = Pipeline([split, Stage("work", 3, [tasks.locking])], mutex="doc-{item[id]}")
+    assert pipeline.submit([version(1, parts=3)]).results(timeout=30)[0].is_success
+    assert either.spans("work").peak() == 1

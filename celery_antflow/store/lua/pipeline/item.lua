@@ -143,7 +143,8 @@ function Item.enter(tx, run, call, message, predecessor, split)
   end
   if keys then
     call.fair = call.fair or keys.fair
-    if not item.part then Keys.add_places(keys, call.needs, item.stage) end
+    if item.part then Keys.rename_mutex(keys, call)
+    else Keys.add_places(keys, call.needs, item.stage) end
     if Keys.needs_tag(keys, call) then add_tag(call, keys.tag) end
   end
   if split then Permits.carry_over(tx, split, call) end

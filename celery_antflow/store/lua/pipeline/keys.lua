@@ -37,6 +37,12 @@ function Keys.add_places(keys, needs, stage)
   if keys.mutex then put_first(keys.mutex) end
 end
 
+-- A part's task may name the mutex that its item holds. The parts then take one of their own.
+function Keys.rename_mutex(keys, call)
+  local need = keys.mutex and Call.need_of(call, keys.mutex.id)
+  if need and not need.place then need.id = need.id .. '/parts' end
+end
+
 -- Whether a newer item will have to find this call.
 function Keys.needs_tag(keys, call)
   if not has_rivals(keys) then return false end
@@ -57,6 +63,11 @@ function Keys.dropped(run, keys, fate)
   return {state = 'cancelled', fate = fate, limit = keys.mutex.id, name = run.pipeline}
 end
 
+-- Whether a newer item has come since the one with these keys failed.
+function Keys.is_stale(tx, keys)
+  return has_rivals(keys) and Memory.get(tx, FAILED .. keys.tag) ~= keys.number or nil
+end
+
 -- The item is about to ask for its mutex, anew or for a retry. Returns its outcome if it may not.
 function Keys.admit(tx, run, keys)
   if not (keys and keys.conflict) then return nil end
@@ -66,9 +77,8 @@ function Keys.admit(tx, run, keys)
     local limit = not is_retry and Limit.find(tx, keys.mutex.id)
     return limit and (limit.holders or limit.waiting) and Keys.dropped(run, keys, 'skipped') or nil
   end
-  local failed = Memory.get(tx, FAILED .. keys.tag)
-  if is_retry and failed ~= keys.number then return Keys.dropped(run, keys, 'superseded') end
-  if failed then Memory.forget(tx, FAILED .. keys.tag) end
+  if is_retry and Keys.is_stale(tx, keys) then return Keys.dropped(run, keys, 'superseded') end
+  Memory.forget(tx, FAILED .. keys.tag)
   tx:run('HSET', NEWEST, keys.tag, keys.number)
   Run.sweep(tx, run.id, '', keys.tag)
 end

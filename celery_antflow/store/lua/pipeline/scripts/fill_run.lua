@@ -2,7 +2,8 @@
 -- in:  id, open (its record, if it may be new), attend (ms for which its client counts as alive),
 --      items ({index, call or outcome, and if it has failed `after`, that failure's number}; one
 --      that failed in its parts needs neither, since `store_parts` has queued those;
---      one that ran in eager mode has `counts`, to add to those of the stages),
+--      nor does one that `is_stale`; one that ran in eager mode has `keys`, and `counts` to add
+--      to those of the stages),
 --      retrying (ms; more failed items may follow), callbacks ({name, call}), seal (unless the run
 --      has another number of items than `total`)
 --      payloads: for each item its input, message and payload; then each callback's message
@@ -17,12 +18,22 @@ local Split = require('pipeline.split')
 
 local add = Util.add
 
-local function retry_parts(tx, run, index, failure)
-  local outcome = Keys.admit(tx, run, failure.keys)
-  if not outcome then return Split.reopen(tx, run, Split.find(tx, run, failure.split)) end
-  outcome.stage, outcome.split_stage = failure.stage, failure.split_stage
-  Split.delete(tx, run, failure.split)
-  Run.record(tx, run, index, outcome)
+-- Starts a new item or one that has had this `failure`, or records how it has ended.
+local function take_in(tx, run, item, failure, message, payload)
+  local keys = failure and failure.keys or item.keys
+  if item.call then
+    item.call.item.keys = keys or item.call.item.keys
+    return Backlog.add(tx, run, item.index, item.call, message)
+  end
+  local dropped, split = Keys.admit(tx, run, keys), failure and failure.split
+  if dropped then
+    dropped.stage, dropped.split_stage = failure.stage, failure.split_stage
+    if split then Split.delete(tx, run, split) end
+    return Run.record(tx, run, item.index, dropped)
+  end
+  if split then return Split.reopen(tx, run, Split.find(tx, run, split)) end
+  Run.record(tx, run, item.index, item.outcome, payload, message, keys)
+  for _, count in ipairs(item.counts or Util.NONE) do Run.count(tx, run, unpack(count)) end
 end
 
 function Script.run(tx, input)
@@ -59,15 +70,7 @@ function Script.run(tx, input)
       Run.set(tx, run, 'input', item.index, given)
     end
     local failure = item.after and Run.reopen(tx, run, item.index, item.after)
-    if failure and failure.split then
-      retry_parts(tx, run, item.index, failure)
-    elseif is_new or failure then
-      local keys = failure and failure.keys
-      if keys and item.call then item.call.item.keys = keys end
-      if item.call then Backlog.add(tx, run, item.index, item.call, message)
-      else Run.record(tx, run, item.index, item.outcome, payload, message, keys) end
-      for _, count in ipairs(item.counts or {}) do Run.count(tx, run, unpack(count)) end
-    end
+    if is_new or failure then take_in(tx, run, item, failure, message, payload) end
   end
 
   local total = run.total or 0

@@ -3,6 +3,7 @@
 --      or 'ended' (from a position among the endings)
 -- out: JSON of {run, outcomes, next} or {}, then the fields of each outcome's item
 local Script = ...
+local Keys = require('pipeline.keys')
 local Run = require('pipeline.run')
 
 local PAGE_BYTES = 4 * 1024 * 1024
@@ -30,7 +31,7 @@ function Script.run(tx, input)
     local stored = Run.get(tx, run, 'outcome', index)
     if stored then
       local outcome = cjson.decode(stored)
-      outcome.index = tonumber(index)
+      outcome.index, outcome.is_stale = tonumber(index), Keys.is_stale(tx, outcome.keys)
       outcomes[#outcomes + 1] = outcome
       for _, field in ipairs(input.fields) do
         parts[#parts + 1] = Run.get(tx, run, field, index) or ''
