@@ -13,7 +13,7 @@ from celery.worker.request import Request
 from kombu.serialization import prepare_accept_content
 
 from celery_antflow.apps import store_for
-from celery_antflow.errors import ConfigurationError
+from celery_antflow.errors import AntflowError, ConfigurationError
 from celery_antflow.limits.needs import Plan, check_name
 from celery_antflow.monitor.names import tasks_called
 from celery_antflow.pipeline.client import retries
@@ -67,7 +67,14 @@ def _calls_of(task: str, app: Celery) -> list[Record]:
 
 def _resend_all(app: Celery, calls: list[Record]) -> int:
     app.loader.import_default_modules()
-    return sum(_resend(app, call) for call in calls)
+    count = 0
+    for call in calls:
+        try:
+            count += _resend(app, call)
+        except (ValueError, TypeError) as error:
+            # The others can still go.
+            logger.warning("%s stays failed, as its message is damaged: %r", call["task_id"], error)
+    return count
 
 
 def _resend(app: Celery, call: Record) -> bool:
@@ -127,7 +134,13 @@ def _forget_results(app: Celery, call: Record, message: Any) -> None:
     with contextlib.suppress(Exception):
         task_ids += [link["options"]["task_id"] for link in message.payload[2]["chain"]]
     backend = getattr(app.tasks.get(call["name"]), "backend", app.backend)
-    # There may be no backend, and the rpc backend stores nothing.
-    with contextlib.suppress(NotImplementedError):
+    try:
         for task_id in task_ids:
             backend.forget(task_id)
+    except NotImplementedError:
+        pass  # There is no backend, or one such as rpc that stores nothing.
+    except Exception as error:
+        raise AntflowError(
+            f"{call['task_id']} stays failed, since the result backend could not forget its "
+            f"failure ({error!r}). Try again when the backend is back."
+        ) from error

@@ -79,6 +79,8 @@ def transfer(first, second):
 
 @app.task(name="shop.upload")
 def upload(path):
+    if path == "refused":
+        raise PermissionError(path)
     return path
 
 

@@ -99,8 +99,11 @@ def retry_failed(app: Celery, target: str | None, task: str | None) -> None:
     count = resending.retry_failed(target, task=task, app=app)
     if target is not None and resending.is_run(target, app):
         say(notices.retried_items(target, count))
-    else:
-        (say if count else fail)(notices.resent(count, task_id=target, task=task))
+        return
+    notice = notices.resent(count, task_id=target, task=task)
+    if not count:
+        fail(notice)
+    say(notice)
 
 
 COMMANDS = (set_limit, reset_limit, pause, resume, cancel, purge, retry_failed)

@@ -26,12 +26,13 @@ _FAILURES = ("timed_out", "too_costly", "lost", "too_many_deliveries", "damaged"
 class TaskPage(Handler):
     @web.authenticated
     async def get(self, task_id: str) -> None:
-        found, problem = _NOTHING, None
+        found = problem = None
         try:
-            found = await asyncio.to_thread(why, task_id, app=self.capp) or _NOTHING
+            found = await asyncio.to_thread(why, task_id, app=self.capp)
         except AntflowError as error:
             # Flower's own page must work while the store is away.
             problem = str(error)
+        found = found or _NOTHING
         task = get_task_by_id(self.application.events, task_id)
         # A call has its result a moment before it leaves the store.
         calls = () if task and task.state == states.SUCCESS else found.calls

@@ -8,8 +8,8 @@ import pytest
 from celery import Celery, chain
 
 from celery_antflow import (
+    AntflowError,
     ConfigurationError,
-    StoreUnavailable,
     apps,
     control,
     install,
@@ -19,9 +19,8 @@ from celery_antflow import (
 from celery_antflow.monitor.collector import StoreCollector
 from celery_antflow.send import envelope
 from celery_antflow.send.brokers import broker_mark
-from celery_antflow.store.failed import FailedCalls
 from celery_antflow.store.records import route
-from tests.harness import wait_until
+from tests.harness import free_port, wait_until
 
 ERROR = '{"type": "HTTPError", "message": "503 from upstream"}'
 
@@ -125,12 +124,24 @@ def test_operators_who_retry_at_once_send_each_call_once(app, deliver, fail):
     assert sorted(call.task_id for call in control.list(app=app)) == sorted(ids)
 
 
-def test_a_call_stays_failed_if_it_could_not_be_sent(app, deliver, fail):
+def test_a_call_stays_failed_while_the_backend_is_away(app, deliver, fail):
     task_id = fail(deliver.delay("acme"))
-    kept = FailedCalls(apps.store_for(app))
-    with pytest.raises(StoreUnavailable), kept.taking(kept.find(task_id)):
-        raise StoreUnavailable("away")
+    absent = f"redis://127.0.0.1:{free_port()}"
+    with Celery(broker=app.conf.broker_url, backend=absent, set_as_current=False) as other:
+        other.conf.antflow_namespace = app.conf.antflow_namespace
+        other.conf.result_backend_transport_options = {"retry_policy": {"max_retries": 0}}
+        with pytest.raises(AntflowError, match="result backend could not forget"):
+            control.retry_failed(task_id, app=other)
+        apps.forget(other)
     assert control.retry_failed(task_id, app=app) == 1
+
+
+def test_a_damaged_message_keeps_no_other_call_from_being_sent(app, deliver, fail):
+    damaged, _ = (fail(deliver.delay("acme")) for _ in range(2))
+    store = apps.store_for(app)
+    store.client.hset(store.key("failed-messages"), damaged, "rubbish")
+    assert control.retry_failed(task="deliver", app=app) == 1
+    assert failed(app) == [damaged]
 
 
 def test_without_the_projects_code_a_worker_plans_the_call(app, gate, deliver, fail):

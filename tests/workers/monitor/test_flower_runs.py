@@ -76,6 +76,18 @@ def test_a_failed_call_runs_under_its_limits_when_sent_without_the_projects_code
     assert value_after_resending(result) == "event"
 
 
+def test_a_run_that_is_being_cancelled_offers_no_retry(site, flower):
+    run = site.tasks.batches.submit(["refused", "slow"])
+    site.wait_for_spans(1, "watch")
+    wait_until(lambda: run.stats().failed)
+    question = flower.page(f"/runs/{run.id}").press("Cancel run")
+    page = question.press("Cancel run")
+    assert "being cancelled" in page.text and "<form" not in page.markup.partition("<main")[2]
+    latch().open()
+    run.results(timeout=60)
+    assert "had already ended" in question.press("Cancel run").text
+
+
 def test_an_item_that_has_split_is_a_holder_with_no_task_to_cancel(site, flower):
     control.pause("stage:books/read")
     latch("mended").open()

@@ -6,6 +6,8 @@ import pytest
 
 from celery_antflow import ConfigurationError, control, install, limited_task
 from celery_antflow.monitor.flower import limit_groups
+from celery_antflow.monitor.queries import overview_of
+from celery_antflow.store.phrase import Phrase
 from tests.workers.monitor.parking import mutex, semaphore
 
 KEYS = ["bob@example.com", "we[ir]d", "Émile", "Ждан", "日本", 'a/"b"', "50%*?", "back\\slash"]
@@ -43,6 +45,12 @@ def test_only_what_a_listing_shows_can_be_found(app, export):
     export.apply_async(["s3cret"], argsrepr="(hidden)", headers={"note": "private"})
     assert [call.args for call in control.list(search="hidden", app=app)] == ["(hidden)"]
     assert not any(found(app, text) for text in ("s3cret", "private", "route", "argsrepr"))
+
+
+def test_the_store_offers_no_call_for_a_word_that_only_its_own_records_use(app, export):
+    export.delay("acme")
+    for word in ("route", "task_id", "origin"):
+        assert not list(overview_of(app).candidate_ids(Phrase(word)))
 
 
 def test_a_key_is_found_as_it_is_typed(app, gate):

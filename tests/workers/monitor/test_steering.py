@@ -3,8 +3,10 @@ from datetime import timedelta
 import pytest
 
 from celery_antflow import ConfigurationError, control, status
+from celery_antflow.apps import store_for
 from celery_antflow.limits.needs import Need
 from celery_antflow.settings import Settings
+from celery_antflow.store.overview import catch_up
 from tests.harness import wait_until
 from tests.harness.leaks import leaked_keys
 from tests.workers.monitor.parking import mutex, semaphore
@@ -73,6 +75,7 @@ def test_undone_changes_leave_no_keys(app):
     control.reset_limit("semaphore:db", app=app)
     control.resume("semaphore:db", app=app)
     assert control.limits(app=app) == []
+    catch_up(store_for(app), timers=True)  # as any worker would
     assert leaked_keys(Settings.from_app(app), leases_held=False) == []
 
 

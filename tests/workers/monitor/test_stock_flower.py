@@ -143,3 +143,13 @@ def test_the_worker_page_shows_the_cap_and_its_use(flower):
     page = " ".join(re.sub(r"<[^>]+>", " ", flower.text("/worker/w1@test")).split())
     assert re.search(r"max.concurrent.executions\W+(#x27; ?:)? ?7\b", page, re.IGNORECASE), page
     assert "running" in page.lower()
+
+
+def test_a_waiter_that_was_cancelled_with_no_worker_up_ends_as_revoked(make_site):
+    site = make_site("monitored")
+    with run_flower(site) as flower:
+        result = site.tasks.deploy.delay("2")
+        assert control.cancel(result.id) == "dropped"
+        # Its events are off until Flower turns them on, which is after it has reported the call.
+        site.start_worker(pool="threads")
+        flower.wait_for(result, state="REVOKED")

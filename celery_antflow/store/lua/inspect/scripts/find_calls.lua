@@ -2,7 +2,9 @@
 -- in:  clues (see `store/phrase.py`), failed (to look among the failed calls), and cursor or ids
 -- out: {cursor, ids, unread}: the messages of `unread` are left for a step that takes them as `ids`
 local Script = ...
+local Util = require('base.util')
 
+local NONE = Util.NONE
 local STEP, MOST_BYTES = 300, 4 * 1024 * 1024
 local BACKSLASH = 92
 
@@ -32,13 +34,29 @@ local function header(message, name)
   return message:sub(opening + 1, closing or opening)
 end
 
+-- The text must be in what a search covers, and not just in the name of a field or in the route.
+local function record_may_match(stored, clues)
+  if not has_every_clue(stored, clues) then return false end
+  local is_json, call = pcall(cjson.decode, stored)
+  if not is_json then return false end
+  local fair, failure = call.fair or NONE, call.error or NONE
+  local texts = {
+    call.task_id or '', call.name or '', fair.key or '', failure.type or '', failure.message or '',
+  }
+  for _, needs in ipairs({call.needs or NONE, call.per_worker or NONE}) do
+    for _, need in ipairs(needs) do table.insert(texts, need.id) end
+  end
+  return has_every_clue(table.concat(texts, '\n'), clues)
+end
+
 function Script.run(tx, input)
   local reply, unsure = {ids = {}, unread = {}}, input.ids or {}
   if input.cursor then
     local page = tx:run('HSCAN', input.failed and 'failed' or 'calls', input.cursor, 'COUNT', STEP)
     reply.cursor = tostring(page[1])
     for i = 1, #page[2], 2 do
-      table.insert(has_every_clue(page[2][i + 1], input.clues) and reply.ids or unsure, page[2][i])
+      local is_found = record_may_match(page[2][i + 1], input.clues)
+      table.insert(is_found and reply.ids or unsure, page[2][i])
     end
   end
 
