@@ -201,3 +201,22 @@ def test_a_limit_that_has_lost_its_record_is_still_not_passed(rig):
     assert rig.started == ["c0"]
     rig.assert_ends_clean()
     assert rig.started == ["c0", "c1", "c2"]
+
+
+def test_a_call_whose_key_a_block_has_used_still_goes_before_a_more_urgent_rival(rig):
+    worker, process = rig.worker(slots=0), rig.process()
+    worker.enter(latest("1", priority=9), latest("2", priority=-9))
+    process.hold("block", mutex())
+    worker.slots = 1
+    rig.settle()
+    rig.assert_ends_clean()
+    assert rig.started == ["block", "1", "2"]
+
+
+def test_a_busy_queue_lends_nothing_to_itself(rig):
+    worker = rig.worker(slots=0)
+    worker.enter(*calls(2, mutex()), latest("least urgent", priority=9))
+    rig.advance(HOUR)
+    worker.slots = 1
+    rig.assert_ends_clean()
+    assert rig.started == ["c0", "c1", "least urgent"]

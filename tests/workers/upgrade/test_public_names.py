@@ -29,6 +29,9 @@ KNOWN_FACTS = {
     "Flower route /limits",
 }
 
+#: The first argument can be a task's id too now. `run_id=` works as before.
+RENAMED = {"control.retry_failed takes run_id in position 0"}
+
 
 @pytest.fixture(scope="module", params=RELEASES)
 def surfaces(request):
@@ -45,7 +48,7 @@ def surfaces(request):
 def test_every_name_argument_setting_flag_and_route_is_still_there(surfaces):
     old, new = (set(each["facts"]) for each in surfaces)
     assert KNOWN_FACTS - old == set()
-    assert sorted(old - new) == []
+    assert sorted(old - new - RENAMED) == []
 
 
 def test_no_function_requires_an_argument_that_it_did_not(surfaces):

@@ -318,5 +318,10 @@ function Admission.pass_over(tx, call, obstacle)
   if was_robbed and obstacle.cost <= Limit.rule(tx, limit).largest then add(call, 'passed', 1) end
   call.turn = call.turn and Admission.front_turn(call.turn)
   Admission.step_back(tx, call, obstacle)
+  if obstacle.key and not obstacle.held then
+    -- Running code has its key for now. No other call may get that first.
+    Permits.end_turn(tx, call, obstacle)
+    obstacle.ordered, obstacle.turn = true, Admission.front_turn(obstacle.turn or call.rank)
+  end
   return (call.passed or 0) >= 2
 end

@@ -17,8 +17,10 @@ local Routes = require('workers.routes')
 
 local NONE, add = Util.NONE, Util.add
 local LANE_WIDTH, ORDER_WIDTH = 8, 20
+-- More urgent than any call's own priority.
+local FIRST = -999
 
--- Keys and places are never lent, so nothing is gained by telling their calls apart.
+-- The calls of an ordered key or a place must not pass one another, whatever holds them up.
 Line.FIRM = 'firm....'
 -- Calls that wait for an operator to change the limit. This lane is never open.
 Line.ASIDE = 'aside...'
@@ -26,8 +28,10 @@ Line.URGENT = ''
 
 function Line.order(priority, turn) return (priority == 0 and '5000' or 5000 + priority) .. turn end
 
+-- An ordered key knows no priorities, but a call that comes back to it goes before all others.
 function Line.order_at(call, need)
-  return Line.order(need.ordered and 0 or call.priority, need.turn)
+  if not need.ordered then return Line.order(call.priority, need.turn) end
+  return Line.order(need.turn:sub(1, 1) == '0' and FIRST or 0, need.turn)
 end
 
 function Line.id_in(member) return member:sub(ORDER_WIDTH + 1) end
@@ -39,7 +43,7 @@ function Line.is_before(one, other)
 end
 
 function Line.lane_of(tx, call, need)
-  if need.key or need.place then return Line.FIRM end
+  if need.ordered or need.place then return Line.FIRM end
   local name = call.route and Routes.lane(tx, call.route) or ''
   -- With their costs, since an operator's size can hold up heavy calls alone.
   for _, own in ipairs(call.per_worker or NONE) do name = name .. '\n' .. own.id .. own.cost end
