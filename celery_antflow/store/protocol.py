@@ -315,6 +315,8 @@ class News(_News, total=False):
     limit: str
     size: float
     paused: bool
+    #: For a call that no worker has received: the first line of its message, cut if it is long.
+    head: str
 
 
 class _Reply(TypedDict):

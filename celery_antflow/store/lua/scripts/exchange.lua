@@ -161,7 +161,7 @@ function Script.run(tx, input)
   for _, tag in ipairs(input.revoke or NONE) do Leaving.revoke_tagged(tx, tag, 'revoked') end
 
   claim(tx, lease, input, reply, parts, is_known)
-  reply.news = (tx.news or lease.untold) and News.take(tx, lease)
+  reply.news = (tx.news or lease.untold) and News.take(tx, lease, is_known)
   reply.seats, reply.stop, lease.stop = lease.seats, lease.stop, nil
   reply.due = Commit.prepare(tx, lease)
   parts[1] = cjson.encode(reply)

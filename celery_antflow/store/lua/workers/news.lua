@@ -7,7 +7,7 @@ local Limit = require('core.limit')
 local Lease = require('workers.lease')
 local Routes = require('workers.routes')
 
-local MOST_UNTOLD = 128
+local MOST_UNTOLD, LONGEST_HEAD = 128, 8192
 
 -- The call may have a new reason to wait.
 function News.note(tx, call)
@@ -35,7 +35,8 @@ local function describe(tx, call)
 end
 
 -- The news for the reply to a worker's exchange. Events go to its broker, so it gets only its own.
-function News.take(tx, lease)
+-- `is_known` has the ids of the calls whose messages the worker has seen.
+function News.take(tx, lease, is_known)
   for _, id in ipairs(lease.untold or Util.NONE) do
     local call = Call.find(tx, id)
     if call then News.note(tx, call) end
@@ -47,7 +48,11 @@ function News.take(tx, lease)
     local broker = reason and Routes.broker(call.route)
     if reason and (broker == '' or broker == lease.broker) then
       news = news or {}
-      news[#news + 1], call.told = describe(tx, call), reason
+      news[#news + 1] = describe(tx, call)
+      if not (call.told or call.token or is_known[call.id] or lease.no_events) then
+        news[#news].head = Call.message(tx, call.id):match('^[^\n]*'):sub(1, LONGEST_HEAD)
+      end
+      call.told = reason
       Call.touch(tx, call)
     elseif reason then
       News.note(tx, call)
