@@ -3,6 +3,8 @@
 import os
 import time
 
+from celery.exceptions import Ignore, Reject
+
 from celery_antflow import (
     Pipeline,
     Semaphore,
@@ -12,7 +14,7 @@ from celery_antflow import (
     limited_task,
     mutex,
 )
-from tests.harness import latch, make_app, mark, span
+from tests.harness import latch, make_app, mark, span, wait_until
 
 app = make_app()
 
@@ -102,6 +104,70 @@ def echo(value):
 @limited_task(app=app, mutex="m")
 def fail():
     raise KeyError("on purpose")
+
+
+@limited_task(app=app, concurrency=100, bind=True, acks_late=True)
+def ending(self, how):
+    work(how)
+    if how == "retry" and not self.request.retries:
+        raise self.retry(countdown=0)
+    errors = {"raise": KeyError(), "reject": Reject(), "ignore": Ignore(), "snooze": Snooze(100)}
+    if how in errors:
+        raise errors[how]
+
+
+@limited_task(app=app, mutex="m", send_to="store")
+def stored(n):
+    return work(n)
+
+
+@limited_task(app=app, concurrency=100, keep_failed=0)
+def forgettable():
+    raise KeyError("on purpose")
+
+
+@limited_task(app=app, mutex="m", wait_timeout=0.1)
+def impatient():
+    pass
+
+
+@limited_task(app=app, mutex="m", unique=True)
+def once(n):
+    return n
+
+
+@limited_task(app=app, mutex="m", on_conflict="replace", acks_late=True)
+def replacing(n, wait=None):
+    try:
+        return work(n, wait)
+    finally:
+        with span("clean-up"):
+            latch("clean-up").wait()
+
+
+@limited_task(app=app, mutex="m", on_conflict="replace")
+def yielding(n):
+    with span("work", n=n):
+        wait_until(lambda: n or current_permit().lost)
+    return n
+
+
+@limited_task(app=app, mutex="spared", on_lease_lost="continue")
+def spared(n, wait=None):
+    return work(n, wait)
+
+
+@limited_task(app=app, concurrency=100, on_lease_lost="stop", acks_late=True)
+def cautious(n, wait=None):
+    return work(n, wait)
+
+
+@limited_task(app=app, concurrency=100, bind=True)
+def polling(self, n, wait=None):
+    work(n, wait)
+    if not self.request.snoozes:
+        raise Snooze(0)
+    return n
 
 
 @app.task

@@ -16,7 +16,7 @@ from sentry_sdk.integrations.celery import CeleryIntegration
 from sentry_sdk.integrations.logging import LoggingIntegration
 from sentry_sdk.transport import Transport
 
-from celery_antflow import Pipeline, Snooze, Stage, WaitTimeout, limited_task
+from celery_antflow import Batch, Pipeline, Snooze, Stage, WaitTimeout, limited_task
 from tests.harness import latch, make_app, mark, span
 
 app = make_app()
@@ -118,6 +118,11 @@ def resigned():
 @limited_task(app=app, name="bad_key", mutex=lambda order: order["missing"])
 def bad_key(order):
     pass
+
+
+@limited_task(app=app, name="gather", batch=Batch(2, max_wait=100))
+def gather(n):
+    return [ValueError("in the list") if each else each for each in n]
 
 
 @limited_task(app=app, name="die", mutex="door")

@@ -1,9 +1,10 @@
 """The store goes back to an earlier moment, as in a failover to a replica that lags."""
 
 import pytest
+from celery.exceptions import WorkerLostError
 
 from celery_antflow import mutex, status
-from tests.harness import get_all, latch, wait_until
+from tests.harness import get_all, latch, stays, wait_until
 from tests.harness.lines import hold, line_up
 
 
@@ -53,3 +54,25 @@ def test_a_block_whose_release_was_lost_frees_its_mutex(site, redis_server):
             redis_server.client.save()
         go_back_to_last_save(redis_server)
         assert site.tasks.early.delay(1).get(timeout=30) == 1
+
+
+def test_after_a_wipe_each_running_call_finishes_runs_again_or_fails(make_site, redis_server):
+    site = make_site("faults", antflow_store_url=redis_server.url)
+    site.start_worker(concurrency=6)
+    tasks = site.tasks
+    finishing = [tasks.pair.delay(0, "go"), tasks.pair.delay(1, "go")]
+    snoozing, again = tasks.polling.delay(2, "snooze"), tasks.late.delay(3, "go")
+    failing = tasks.named.delay(4, "key", "go")
+    site.wait_for_spans(5, "work")
+    redis_server.client.flushall()
+    latch("snooze").open()
+    with pytest.raises(WorkerLostError):
+        failing.get(timeout=30)
+    assert snoozing.get(timeout=30) == 2
+    site.wait_for_spans(2, "work", n=3)
+    (third,) = line_up(tasks.pair, [5])
+    stays(lambda: not site.spans("work", n=5), 0.5)
+    latch().open()
+    assert get_all([*finishing, again, third]) == [0, 1, 3, 5]
+    assert sorted(site.spans("work", completed=True).order("n")) == [0, 1, 2, 2, 3, 5]
+    site.assert_no_leaks()

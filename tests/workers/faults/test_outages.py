@@ -1,11 +1,13 @@
 """The store is away, slow or forgetful for a while."""
 
+import contextlib
 import time
 
 import pytest
 
+from celery_antflow import mutex
 from tests.harness import get_all, latch, stays, wait_until
-from tests.harness.lines import hold, line_up
+from tests.harness.lines import hold, line_up, reaches
 
 
 @pytest.fixture
@@ -156,6 +158,33 @@ def test_a_worker_cut_off_for_a_lease_ends_its_call_before_another_starts(open_s
     latch().open()
     assert holder.get(timeout=30) == 0
     assert len(site.spans("work").finished()) == 1
+    site.assert_no_leaks()
+
+
+@pytest.mark.parametrize("is_reaped", [False, True])
+def test_a_long_outage_stops_only_exclusive_holders_and_the_others_are_counted_again(
+    open_site, link, is_reaped
+):
+    site = open_site(lease=2, concurrency=6)
+    tasks, (worker,) = site.tasks, site.workers
+    running_on = [tasks.pair.delay(0, "go"), tasks.pair.delay(1, "go"), tasks.spared.delay(2, "go")]
+    stopped = [tasks.late.delay(3, "go"), tasks.cautious.delay(4, "go")]
+    doomed = {span.pid for span in site.wait_for_spans(5, "work") if span.n >= 3}
+    # A process that holds a block has a lease, and so reaps others. It cannot end their calls.
+    with mutex("other") if is_reaped else contextlib.nullcontext():
+        link.cut()
+        wait_until(lambda: not doomed & set(worker.child_pids()))
+        if is_reaped:
+            reaches("pending", stopped[0])
+    link.heal()
+    site.wait_for_spans(7, "work")
+    (third,) = line_up(tasks.pair, [5])
+    stays(lambda: not site.spans("work", n=5), 0.5)
+    latch().open()
+    assert get_all([*running_on, *stopped, third]) == list(range(6))
+    lost = {span.n: span.lost for span in site.spans("work").finished()}
+    assert lost == {0: True, 1: True, 2: True, 3: False, 4: False, 5: False}
+    assert len(site.spans("work")) == 8
     site.assert_no_leaks()
 
 

@@ -49,6 +49,17 @@ def test_a_retry_stays_in_the_trace_and_does_not_inherit_the_wait(site):
     assert "antflow_waited" not in headers
 
 
+def test_each_call_of_a_batch_has_a_run_in_the_trace_of_its_own_sender(site):
+    results = [send(site, site.tasks.gather.s(n)) for n in (0, 1)]
+
+    sends = site.wait_for_spans(2, "otel", title="apply_async/gather")
+    runs = site.wait_for_spans(2, "otel", title="run/gather")
+    assert runs.order("parent") == sends.order("id") and len(set(runs.order("trace"))) == 2
+    assert [run.attributes["messaging.message.id"] for run in runs] == [it.id for it in results]
+    assert [run.errors for run in runs] == [[], ["ValueError"]]
+    assert {run.attributes["antflow.batch_size"] for run in runs} == {2}
+
+
 @pytest.mark.parametrize("how", ["run", "arun"])
 def test_all_stages_of_a_pipeline_are_in_the_trace_of_its_caller(site, how):
     assert site.tasks.run_pipeline.delay(how).get(timeout=30) == [1, 2]
