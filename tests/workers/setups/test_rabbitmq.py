@@ -6,7 +6,7 @@ import pytest
 from celery import Celery, chain, chord
 from kombu import Exchange, Queue
 
-from celery_antflow import Semaphore, apps
+from celery_antflow import ConfigurationError, Semaphore, apps
 from celery_antflow.send.brokers import broker_mark
 from celery_antflow.send.destinations import sole_queue
 from tests.harness import Proxy, RabbitMQ, get_all, latch, stays, wait_until
@@ -159,6 +159,14 @@ def test_plain_tasks_pass_limited_ones_while_the_store_is_away(open_site, make_r
     store.start()
     assert get_all(limited) == list(range(40))
     assert site.spans("work").order("n") == list(range(40))
+
+
+def test_a_limited_call_fails_on_a_queue_with_a_single_active_consumer(open_site):
+    site = open_site("sole_consumer")
+    site.start_worker(pool="threads")
+    with pytest.raises(ConfigurationError, match="single active consumer"):
+        site.tasks.ship.apply_async(mutex="m").get(timeout=30)
+    assert site.tasks.ship.delay().get(timeout=30) == "shipped"
 
 
 def test_a_topic_sends_a_call_to_the_queue_that_rabbitmq_would(rabbitmq):
