@@ -1,11 +1,14 @@
-"""The examples of the pages on sending and migrating, on real workers."""
+"""The examples of the pages on sending, migrating, batches and webhooks, on real workers."""
 
+import json
+import threading
 import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
 from celery_antflow import control, status
-from tests.harness import Site, get_all, latch
+from tests.harness import Site, get_all, latch, mark, wait_until
 
 
 @pytest.fixture(scope="module")
@@ -63,6 +66,60 @@ def test_the_recipe_for_a_lock_with_retry(site):
     latch().open()
     assert get_all(results) == list(range(10))
     assert len(site.spans("work")) == 10 and site.spans("work").peak() == 1
+
+
+def test_the_recipe_for_celery_batches(site):
+    latch().open()
+    results = site.tasks.migrating["count_click"].delay_many([("a",), ("b",)])
+    assert get_all(results) == ["a", "b"] and site.spans("work").order("value") == [["a", "b"]]
+
+
+def test_the_page_on_batches(site):
+    exec(site.tasks.batches_uses, names := dict(site.tasks.batches))
+    assert names["vector"] == [8]
+    texts = ["x" * (n % 9) for n in range(640)]
+    control.pause("rate:requests")
+    results = names["embed"].delay_many(("small", text) for text in texts)
+    control.resume("rate:requests")
+    assert get_all(results, timeout=60) == [[len(text)] for text in texts]
+    assert site.spans("embed").order("texts") == [1] + [64] * 10
+
+
+class Endpoints(BaseHTTPRequestHandler):
+    def do_POST(self):
+        event = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        endpoint = self.path.strip("/")
+        is_down = endpoint in self.server.down
+        mark("refused" if is_down else "received", endpoint=endpoint, id=event["id"])
+        self.send_response(503 if is_down else 204)
+        self.end_headers()
+
+
+def test_the_page_on_webhooks(site):
+    deliver, replay = site.tasks.webhooks["deliver"], site.tasks.webhooks["replay"]
+    with ThreadingHTTPServer(("127.0.0.1", 0), Endpoints) as server:
+        server.down = {"7", "77"}
+        (site.directory / "port").write_text(str(server.server_port))
+        threading.Thread(target=server.serve_forever).start()
+        try:
+            dead = [deliver.delay(7, {"id": n}) for n in range(2)] + [deliver.delay(77, {"id": 0})]
+            get_all([deliver.delay(1, {"id": n}) for n in (0, 1, 0, 2)])
+            assert deliver.delay(1, {"id": 1}).get(timeout=30) == 204
+            wait_until(lambda: len(control.list(state="failed")) == 3)
+            server.down = set()
+            replay(7)
+            wait_until(
+                lambda: [site.app.AsyncResult(each.id).result for each in dead[:2]] == [204] * 2
+            )
+        finally:
+            server.shutdown()
+    assert site.spans("refused", endpoint="7").order("id") == [0, 0, 1, 1]
+    received = site.spans("received").by("endpoint")
+    assert {name: spans.order("id") for name, spans in received.items()} == {
+        "1": [0, 1, 2],
+        "7": [0, 1],
+    }
+    assert [call.task_id for call in control.list(state="failed")] == [dead[2].id]
 
 
 def test_the_recipe_for_rate_limit(site):

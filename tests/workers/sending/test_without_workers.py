@@ -100,8 +100,8 @@ def test_the_setting_is_the_default_for_limited_calls_only(open_site):
     @limited_task(app=site.app, mutex="m", send_to="broker", shared=False)
     def opted_out(): ...
 
-    assert status(site.tasks.brokered.delay("k").id)
-    assert status(site.app.send_task(site.tasks.brokered.name, ["k"]).id)
+    assert status(site.tasks.counted.delay(1).id)
+    assert status(site.app.send_task(site.tasks.counted.name, [1]).id)
     assert status(site.tasks.plain.apply_async([1], mutex="m").id)
     assert in_broker(site) == 0
     site.tasks.plain.delay(1), opted_out.delay(), site.app.send_task("unknown.task", mutex="m")
@@ -116,8 +116,11 @@ def test_a_call_with_a_mutex_goes_to_the_store_by_default(open_site, setting, br
         task_routes={"rout*": {"mutex": "m"}},
     )
     tasks = site.tasks
+
+    def work(): ...
+
     for name in ("annotated", "routed"):
-        site.app.task(name=name, shared=False)(lambda: None).delay()
+        site.app.task(name=name, shared=False)(work).delay()
     tasks.direct.delay("k"), tasks.plain.apply_async([1], mutex="m")
     tasks.plain.apply_async([1], headers={"antflow_mutex": "m"})
     tasks.counted.delay(1), tasks.brokered.delay("k")
