@@ -53,7 +53,9 @@ def move_limits_to_headers(options: dict[str, Any]) -> None:
     headers = options.get("headers") or {}
     if _OUR_OPTIONS.isdisjoint(options) and _OUR_HEADERS.isdisjoint(headers):
         return
-    if misplaced := sorted(_TASK_ONLY_OPTIONS.intersection(options)):
+    # A stamp travels as an option too, under any name.
+    stamps = options.get("stamped_headers") or ()
+    if misplaced := sorted(_TASK_ONLY_OPTIONS.intersection(options).difference(stamps)):
         raise ConfigurationError(
             f"{misplaced[0]}= cannot be set for one call; only mutex= and semaphore= can. "
             "Set it on the task, with @limited_task or task_annotations."

@@ -15,7 +15,11 @@ from celery_antflow.compat.apps import tasks_so_far
 from celery_antflow.compat.neighbours import is_batch_task
 from celery_antflow.errors import ConfigurationError
 from celery_antflow.limits.shared import Limit
-from celery_antflow.tasks.coroutines import adopt_async_task
+from celery_antflow.tasks.coroutines import (
+    adopt_async_task,
+    has_async_handlers,
+    prepare_for_coroutines,
+)
 from celery_antflow.tasks.guard import adopt
 from celery_antflow.tasks.options import ATTRIBUTES, OPTIONS, check_attributes
 from celery_antflow.tasks.plans import is_limited
@@ -29,6 +33,7 @@ logger = logging.getLogger(__name__)
 def prepare_celery() -> None:
     """Do what a limited task needs even where nobody calls `install`."""
     wrap_celery()
+    prepare_for_coroutines()
     signals.worker_init.connect(_refuse_worker_without_gate)
 
 
@@ -54,6 +59,10 @@ def check_tasks(app: Any, pool_cls: Any) -> None:
             adopt_async_task(task)
         elif hasattr(task, "antflow_coroutine") and _is_routed_here(app, task):
             raise ConfigurationError(f"{task.name} is an `async def` task. {event_loop.obstacle}")
+        elif has_async_handlers(task) and _is_routed_here(app, task):
+            raise ConfigurationError(
+                f"{task.name} has an `async def` handler. {event_loop.obstacle}"
+            )
 
 
 def _obstacle_to_event_loop(pool_cls: Any) -> str | None:

@@ -115,7 +115,7 @@ def test_backoff_holds_back_those_who_already_wait(new_limit, elsewhere):
 def test_small_costs_do_not_overtake_a_large_one(new_limit, elsewhere):
     tokens = new_limit(10, HOUR)
     assert admits(tokens.cost(5))
-    large = elsewhere(enter, tokens.cost(10))
+    large = elsewhere(enter, tokens.cost(9))
     deadline = time.monotonic() + 30
     while admits(tokens.cost(1e-6)):
         assert time.monotonic() < deadline

@@ -4,6 +4,7 @@ import json
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 
 import pytest
 
@@ -95,31 +96,26 @@ class Endpoints(BaseHTTPRequestHandler):
         self.end_headers()
 
 
-def test_the_page_on_webhooks(site):
-    deliver, replay = site.tasks.webhooks["deliver"], site.tasks.webhooks["replay"]
+@pytest.fixture
+def endpoints(site):
     with ThreadingHTTPServer(("127.0.0.1", 0), Endpoints) as server:
-        server.down = {"7", "77"}
         (site.directory / "port").write_text(str(server.server_port))
         threading.Thread(target=server.serve_forever).start()
-        try:
-            dead = [deliver.delay(7, {"id": n}) for n in range(2)] + [deliver.delay(77, {"id": 0})]
-            get_all([deliver.delay(1, {"id": n}) for n in (0, 1, 0, 2)])
-            assert deliver.delay(1, {"id": 1}).get(timeout=30) == 204
-            wait_until(lambda: len(control.list(state="failed")) == 3)
-            server.down = set()
-            replay(7)
-            wait_until(
-                lambda: [site.app.AsyncResult(each.id).result for each in dead[:2]] == [204] * 2
-            )
-        finally:
-            server.shutdown()
-    assert site.spans("refused", endpoint="7").order("id") == [0, 0, 1, 1]
-    received = site.spans("received").by("endpoint")
-    assert {name: spans.order("id") for name, spans in received.items()} == {
-        "1": [0, 1, 2],
-        "7": [0, 1],
-    }
-    assert [call.task_id for call in control.list(state="failed")] == [dead[2].id]
+        yield server
+        server.shutdown()
+
+
+def test_the_page_on_webhooks(site, endpoints):
+    page, endpoints.down = SimpleNamespace(**site.tasks.webhooks), {"dead"}
+    dead = [page.deliver.delay("dead", {"id": n}) for n in range(2)]
+    get_all([page.deliver.delay("live", {"id": n}) for n in (0, 1, 0, 2)])
+    assert page.deliver.delay("live", {"id": 1}).get(timeout=30) == 204
+    wait_until(lambda: {call.task_id for call in page.given_up("503")} == {it.id for it in dead})
+    endpoints.down = set()
+    assert page.replay() == 2 and get_all(dead) == [204, 204]
+    assert site.spans("refused").order("id") == [0, 0, 1, 1]
+    assert site.spans("received", endpoint="live").order("id") == [0, 1, 2]
+    assert site.spans("received", endpoint="dead").order("id") == [0, 1]
 
 
 def test_the_recipe_for_rate_limit(site):

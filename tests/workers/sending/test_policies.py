@@ -36,7 +36,8 @@ def key(tick):
 
 
 def outcome(result):
-    value = result.get(timeout=30, propagate=False)
+    # While an eager call runs in any thread, Celery takes every `get` to be inside a task.
+    value = result.get(timeout=30, propagate=False, disable_sync_subtasks=False)
     if result.state == states.REVOKED:
         return "revoked"
     return type(value) if isinstance(value, Exception) else value
@@ -124,10 +125,12 @@ def test_calls_that_meet_at_a_mutex(site, key, elsewhere, case):
     second = elsewhere(task.delay, key, 1)
     wait_until(lambda: second.done() or any(limit.waiting for limit in control.limits()))
     third = elsewhere(task.delay, key, 2)
-    assert outcome(second.result(30)) == "revoked"
-    if name == "skip":
-        third.result(30)
-    latch().open()
+    try:
+        assert outcome(second.result(30)) == "revoked"
+        if name == "skip":
+            third.result(30)
+    finally:
+        latch().open()
     assert [outcome(sent.result(30)) for sent in (first, second, third)] == outcomes
     assert runs(site) == expected
 

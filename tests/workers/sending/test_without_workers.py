@@ -151,10 +151,10 @@ def test_a_revoke_frees_a_key_with_no_worker_up(open_site):
     site = open_site()
     task = site.tasks.unique
     signatures = [task.s(key) for key in "abc"]
-    signatures[2].stamp(release="r1")
+    signatures[2].stamp(batch="r1")
     old = [signature.delay() for signature in signatures]
     ResultSet(old[:2]).revoke()
-    site.app.control.revoke_by_stamped_headers({"release": "r1"})
+    site.app.control.revoke_by_stamped_headers({"batch": "r1"})
     assert not {task.delay(key).id for key in "abc"} & {result.id for result in old}
 
 

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from celery_antflow.aio import lifespan, lifespans
 from celery_antflow.store import clock
 from tests.harness.pages import examples
 
@@ -26,7 +27,9 @@ class Api:
 
 
 @pytest.mark.parametrize("page", ["docs/limits.md", "docs/calls.md", "docs/asyncio.md"])
-def test_the_examples_run(new_app, page, monkeypatch):
+def test_the_examples_run(new_app, page, monkeypatch, request):
+    monkeypatch.setattr(lifespans, "_declared", {})
+    request.addfinalizer(lifespan.close)
     sleep = asyncio.sleep
     monkeypatch.setattr(asyncio, "sleep", lambda seconds: sleep(min(seconds, 0.01)))
     app = new_app(task_eager_propagates=True)
