@@ -1,8 +1,10 @@
 """Apps that run their tasks in the test's own process."""
 
 import contextlib
+import functools
+import threading
 import uuid
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, wait
 
 import pytest
 from celery import Celery, _state
@@ -12,6 +14,7 @@ from celery_antflow import apps
 from celery_antflow.store import clock
 from celery_antflow.store.redis.memory import forget_memory
 from tests.harness import RedisServer
+from tests.harness.waiting import TIMEOUT
 
 
 @pytest.fixture
@@ -52,8 +55,23 @@ def app(new_app, shared_redis):
 @pytest.fixture
 def elsewhere():
     """`elsewhere(function)` starts it in another thread, and returns its future."""
-    with ThreadPoolExecutor(32) as threads:
-        yield threads.submit
+    futures = []
+
+    def run(future, function):
+        try:
+            future.set_result(function())
+        except BaseException as error:
+            future.set_exception(error)
+
+    def start(function, /, *args, **kwargs):
+        futures.append(future := Future())
+        call = functools.partial(function, *args, **kwargs)
+        # A daemon, so that one that a failed test left waiting cannot hang the whole run.
+        threading.Thread(target=run, args=(future, call), daemon=True).start()
+        return future
+
+    yield start
+    assert not wait(futures, TIMEOUT).not_done, "A thread of this test is still waiting."
 
 
 @pytest.fixture
