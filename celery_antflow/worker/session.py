@@ -46,13 +46,15 @@ class Session:
     @property
     def deadlines(self) -> tuple[float | None, ...]:
         """When `settle` next has something to do, on the monotonic clock."""
-        return self.receipts.next_deadline, self.window.broker_turn_ends, self._handback.pause_ends
+        handback = self._handback.pause_ends, self._handback.round_ends
+        return self.receipts.next_deadline, self.window.broker_turn_ends, *handback
 
     def settle(self, *, is_stuck: bool, on_their_way: int) -> None:
         """Ack what the store has, and set the prefetch. `is_stuck` says that it takes no call."""
         if not self.intake.is_open:
             self._open_intake()
         now, is_stuck = time.monotonic(), is_stuck or self._introduction.has_failed
+        self._handback.catch_up(now)
         if isinstance(self._client.last_error, StoreUpgrading):
             self.intake.give_back(lambda request: self._offer(request, now))
         withheld = self.window.withheld(
@@ -61,7 +63,7 @@ class Session:
             running=0 if self.receipts.prefetch.counts_running_calls else self._slots.acks_late,
             stuck=len(self.intake) + on_their_way if is_stuck else 0,
         )
-        self.receipts.settle(EVERYTHING if self._handback.is_pausing(now) else withheld)
+        self.receipts.settle(EVERYTHING if self._handback.pause_ends else withheld)
 
     def close(self) -> None:
         self._introduction.close()

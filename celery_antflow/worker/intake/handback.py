@@ -8,28 +8,28 @@ that comes back has found no taker. It is kept, so that plain tasks can pass, an
 from __future__ import annotations
 
 _SECONDS_TO_PAUSE = 0.25
-_SECONDS_BETWEEN_ROUNDS = 30
+_SECONDS_IN_A_ROUND = 30
 
 
 class Handback:
     def __init__(self) -> None:
         #: Until when the worker takes no message.
         self.pause_ends: float | None = None
+        self.round_ends: float | None = None
         #: The task ids that have been offered to the others in this round.
         self._offered: set[str] = set()
-        self._round_ends = 0.0
 
-    def is_pausing(self, now: float) -> bool:
+    def catch_up(self, now: float) -> None:
         if self.pause_ends is not None and now >= self.pause_ends:
             self.pause_ends = None
-        return self.pause_ends is not None
+        if self.round_ends is not None and now >= self.round_ends:
+            self.round_ends, self._offered = None, set()
 
     def begin_offer(self, task_id: str, now: float) -> bool:
         """Return whether to give this call's message back now."""
-        if now >= self._round_ends:
-            self._offered, self._round_ends = set(), now + _SECONDS_BETWEEN_ROUNDS
         if task_id in self._offered:
             return False
         self._offered.add(task_id)
         self.pause_ends = now + _SECONDS_TO_PAUSE
+        self.round_ends = self.round_ends or now + _SECONDS_IN_A_ROUND
         return True
