@@ -9,6 +9,7 @@ Flower sorts its list by `received`, so a `task-pending` brings that field along
 from __future__ import annotations
 
 import functools
+import json
 import logging
 import time
 from collections import deque
@@ -81,6 +82,8 @@ class Announcer:
             }
             if news.get("first"):
                 fields["received"] = time.time()
+            if "head" in news:
+                fields.update(_arguments_in(news["head"]))
             self._events.send("task-pending", uuid=task_id, name=name, **fields)
 
     def starting(self, request: Any) -> None:
@@ -140,3 +143,12 @@ class Announcer:
             fields["received"] = time.time()
             return "task-pending"
         return event_type
+
+
+def _arguments_in(head: str) -> dict[str, Any]:
+    """Return the arguments of a call that no worker has received, as its sender shows them."""
+    try:
+        _, _, _, headers, *_ = json.loads(head)
+        return {"args": headers["argsrepr"], "kwargs": headers["kwargsrepr"]}
+    except (ValueError, KeyError):  # It was cut short, or is of Celery's task protocol 1.
+        return {}

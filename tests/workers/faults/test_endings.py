@@ -88,6 +88,13 @@ def test_a_call_that_is_dropped_while_it_sleeps_ends_revoked(site, name):
         assert bool(wait_for(result, "REVOKED").started) is (name == "snoozing")
 
 
+def test_a_waiter_that_no_worker_has_received_shows_its_arguments(site):
+    with monitor(site) as wait_for, mutex("m"):
+        shown = wait_for(site.tasks.stored.delay(n=7), "PENDING")
+        assert (shown.args, shown.kwargs) == ("()", "{'n': 7}")
+    site.assert_no_leaks()
+
+
 def test_a_call_that_was_cancelled_with_no_worker_up_ends_revoked_once_events_are_on(make_site):
     site = make_site("faults")
     result = site.tasks.stored.delay(1)
