@@ -7,7 +7,7 @@ import pytest
 
 from tests.harness import get_all, latch, stays, wait_until
 
-CALLS = "antflow:{default}:1:calls"
+CALLS = "antflow:{default}:2:calls"
 
 
 @pytest.mark.slow
@@ -45,8 +45,8 @@ def test_one_off_keys_leave_nothing_behind(make_site, store):
     site.stop_workers()
     site.assert_no_leaks()
     # These two expire.
-    assert set(store.client.keys()) <= {"antflow:{default}:1:stats", "antflow:{default}:meta"}
-    assert store.client.hlen("antflow:{default}:1:stats") < 20
+    assert set(store.client.keys()) <= {"antflow:{default}:2:stats", "antflow:{default}:meta"}
+    assert store.client.hlen("antflow:{default}:2:stats") < 20
 
 
 def test_the_size_last_declared_wins_and_a_backlog_outlives_its_limit(make_site):

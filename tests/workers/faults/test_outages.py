@@ -18,6 +18,8 @@ def open_site(make_site, store, link):
             antflow_store_url=store.url,
             antflow_store_options=store_options,
             antflow_lease=lease,
+            # The sender is not cut off, and would otherwise enter these calls itself.
+            antflow_send_to="broker",
         )
         site.start_workers(workers, settings={"antflow_store_url": link.url}, **options)
         return site

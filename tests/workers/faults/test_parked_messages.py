@@ -160,7 +160,7 @@ def test_a_signed_message_is_verified_again_after_waiting(signed_site):
 
 
 def change_one_letter_of_the_body(store, task_id):
-    key = "antflow:{default}:1:messages"
+    key = "antflow:{default}:2:messages"
     for call, stored in store.client.hgetall(key).items():
         if task_id in stored:
             letter = "B" if stored[-30] == "A" else "A"

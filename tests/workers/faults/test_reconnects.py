@@ -17,7 +17,12 @@ def broker(make_redis):
 
 @pytest.fixture
 def site(make_site, make_redis, broker):
-    return make_site("faults", broker_url=broker.url, antflow_store_url=make_redis().url)
+    return make_site(
+        "faults",
+        antflow_send_to="broker",
+        broker_url=broker.url,
+        antflow_store_url=make_redis().url,
+    )
 
 
 @contextlib.contextmanager

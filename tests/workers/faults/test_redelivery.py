@@ -16,7 +16,7 @@ def publish(site, task, *arguments):
 
 @pytest.mark.parametrize("name", ["early", "late"])
 def test_a_copy_of_a_running_or_waiting_call_runs_nothing_and_frees_nothing(make_site, name):
-    site = make_site("faults")
+    site = make_site("faults", antflow_send_to="broker")
     site.start_workers(2, pool="threads")
     task = getattr(site.tasks, name)
     holder, deliver_holder = publish(site, task, 0, "go")
@@ -38,7 +38,9 @@ def test_a_copy_of_a_running_or_waiting_call_runs_nothing_and_frees_nothing(make
 
 
 def test_a_call_stored_but_never_acked_runs_once(make_site, store, link):
-    site = make_site("faults", antflow_store_url=store.url, antflow_lease=3)
+    site = make_site(
+        "faults", antflow_send_to="broker", antflow_store_url=store.url, antflow_lease=3
+    )
     doomed = site.start_worker(settings={"antflow_store_url": link.url})
     holder = hold(site, site.tasks.late)
     link.drop_replies(1000, b'"enter"')
@@ -63,7 +65,12 @@ def test_a_call_stored_but_never_acked_runs_once(make_site, store, link):
 def test_a_call_keeps_its_permit_while_the_broker_is_away(make_site, make_redis, closing, pool):
     broker = make_redis()
     link = closing(Proxy(broker))
-    site = make_site("faults", broker_url=broker.url, antflow_store_url=make_redis().url)
+    site = make_site(
+        "faults",
+        antflow_send_to="broker",
+        broker_url=broker.url,
+        antflow_store_url=make_redis().url,
+    )
     settings = {"antflow_lease": 3}
     worker = site.start_worker(pool=pool, settings={"broker_url": link.url, **settings})
     results = [hold(site, site.tasks.late), *line_up(site.tasks.late, [1, 2])]
@@ -84,6 +91,7 @@ def test_a_call_cancelled_on_connection_loss_runs_again(make_site, make_redis, c
     link = closing(Proxy(broker))
     site = make_site(
         "faults",
+        antflow_send_to="broker",
         broker_url=broker.url,
         antflow_store_url=make_redis().url,
         worker_cancel_long_running_tasks_on_connection_loss=True,
@@ -102,7 +110,12 @@ def test_a_call_cancelled_on_connection_loss_runs_again(make_site, make_redis, c
 
 def test_prefetched_calls_run_once_after_a_lost_connection(make_site, make_redis):
     broker = make_redis()
-    site = make_site("faults", broker_url=broker.url, antflow_store_url=make_redis().url)
+    site = make_site(
+        "faults",
+        antflow_send_to="broker",
+        broker_url=broker.url,
+        antflow_store_url=make_redis().url,
+    )
     worker = site.start_worker(concurrency=1)
     results = [site.tasks.plain.delay(0, "go")]
     site.wait_for_spans(1, "plain")

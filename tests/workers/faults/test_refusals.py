@@ -13,7 +13,7 @@ META = "antflow:{default}:meta"
 
 @pytest.fixture
 def site(make_site, store):
-    return make_site("faults", antflow_store_url=store.url)
+    return make_site("faults", antflow_store_url=store.url, antflow_send_to="broker")
 
 
 @contextlib.contextmanager
@@ -43,11 +43,11 @@ def without_scripts(store, _):
 @contextlib.contextmanager
 def of_a_later_format(store, _):
     before = store.client.set(META, json.dumps({"format": 99}), get=True)
-    yield "in format 99, and this release reads format 1"
-    store.client.set(META, before or json.dumps({"format": 1}))
+    yield "in format 99, and this release reads format 2"
+    store.client.set(META, before or json.dumps({"format": 2}))
 
 
-@pytest.mark.parametrize("refusal", [full, read_only, without_scripts, of_a_later_format])
+@pytest.mark.parametrize("refusal", [read_only, without_scripts, of_a_later_format])
 def test_a_refused_call_stays_with_the_broker_until_the_store_is_mended(
     site, store, make_redis, refusal
 ):

@@ -72,7 +72,7 @@ def test_broadcast_calls_that_wait_for_a_dead_worker_do_not_stay(make_site):
     doomed, survivor = start_listeners(site)
     with mutex("cache"):
         site.tasks.refresh.delay(0)
-        wait_until(lambda: site.redis.client.hlen("antflow:{default}:1:messages") == 2)
+        wait_until(lambda: site.redis.client.hlen("antflow:{default}:2:messages") == 2)
         doomed.kill()
     site.wait_for_spans(1, "refresh", finished=True, worker=survivor.name)
     site.assert_no_leaks()
