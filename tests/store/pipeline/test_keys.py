@@ -59,6 +59,15 @@ def test_a_later_run_does_not_pass_the_end_of_a_long_backlog_at_a_mutex(simulate
     simulation.rig.assert_ends_clean()
 
 
+def test_a_long_backlog_does_not_hold_up_a_run_with_other_mutexes(simulate):
+    simulation = simulate([stage("s", 1)], parts_of=None, mutex=lambda item: f"m{item}")
+    simulation.submit(500)
+    simulation.submit(1, "s", first=500)
+    client, key = simulation.store.client, simulation.store.key
+    assert client.llen(key("run-backlog:r")) > 400
+    assert not client.exists(key("run-backlog:s"))
+
+
 def test_runs_with_mutexes_take_turns(simulate):
     simulation = simulate([stage("s", 1)], parts_of=None, mutex=lambda item: f"m{item}")
     simulation.submit(20)

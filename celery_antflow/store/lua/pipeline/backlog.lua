@@ -5,6 +5,9 @@
 --
 -- An item that has a `fair` key or a mutex holds no other back, since that may be another tenant's
 -- or have another mutex. Such items all enter, and the lines order them.
+--
+-- A long backlog enters over many scripts, and a later run's item must not get its mutex first. So
+-- runs with mutexes stand in the list `feeding`, and each minds the mutexes of those before it.
 local Backlog = ...
 local Util = require('base.util')
 local Timer = require('core.timer')
@@ -13,6 +16,8 @@ local Keys = require('pipeline.keys')
 local Run = require('pipeline.run')
 
 local add = Util.add
+-- A run that has more than this many before it waits for them, whatever their mutexes.
+local MOST_RUNS_PASSED = 16
 
 function Backlog.feed_soon(tx, run) Run.defer(tx, Backlog.feed, run) end
 
@@ -22,7 +27,10 @@ function Backlog.add(tx, run, index, call, message)
   Run.set(tx, run, 'resume', index, message)
   tx:run('RPUSH', Run.key(run, 'run-backlog'), index)
   add(run, 'unplaced', 1)
-  if call.item.keys and call.item.keys.mutex then run.has_mutexes = true end
+  if call.item.keys and call.item.keys.mutex then
+    run.has_mutexes = true
+    tx:run('SADD', Run.key(run, 'run-mutexes'), call.item.keys.tag)
+  end
   Run.count(tx, run, call.item.stage, 'waiting', 1)
   Run.note_route(run, call.item.stage, call.route)
 end
@@ -71,30 +79,42 @@ local function enter_next(tx, run)
   Item.enter(tx, run, call, message)
 end
 
--- A long backlog enters over many scripts, and a later run's item must not get its mutex first. So
--- such runs stand in a line of their own. Returns whether this one is at its head.
-local function keep_order(tx, run, has_backlog)
-  local key = 'feeding:' .. run.pipeline
-  if has_backlog then tx:run('ZADD', key, 'NX', tx:next_number(), run.id)
-  elseif tx:run('ZREM', key, run.id) == 0 then return false end
-  while true do
-    local id = tx:run('ZRANGE', key, 0, 0)[1]
-    if not id or id == run.id then return id ~= nil end
-    local head = Run.find(tx, id)
-    if head then
-      if not has_backlog then Backlog.feed_soon(tx, head) end
-      return false
+local function feeding(run) return 'feeding:' .. run.pipeline end
+
+-- Whether an earlier run's backlog may have the mutex of this one's next item.
+local function must_wait(tx, run, index)
+  tx:run('ZADD', feeding(run), 'NX', tx:next_number(), run.id)
+  local keys
+  for _, id in ipairs(tx:run('ZRANGE', feeding(run), 0, MOST_RUNS_PASSED)) do
+    if id == run.id then return false end
+    local earlier = Run.find(tx, id)
+    if not earlier then
+      tx:run('ZREM', feeding(run), id)
+      return must_wait(tx, run, index)
     end
-    tx:run('ZREM', key, id)
+    keys = keys or cjson.decode(Run.get(tx, run, 'call', index)).item.keys or Util.NONE
+    if tx:run('SISMEMBER', Run.key(earlier, 'run-mutexes'), keys.tag or '') == 1 then break end
+  end
+  return true
+end
+
+-- The run's backlog is empty, so the next ones may be free to go on.
+local function stop_feeding(tx, run)
+  tx:run('UNLINK', Run.key(run, 'run-mutexes'))
+  tx:run('ZREM', feeding(run), run.id)
+  run.has_mutexes = nil
+  Run.touch(tx, run)
+  for _, id in ipairs(tx:run('ZRANGE', feeding(run), 0, MOST_RUNS_PASSED)) do
+    Run.resume_feeding(tx, id)
   end
 end
 
 function Backlog.feed(tx, run)
   if run.held and not run.stopped then return end
   while not run.entering do
-    local has_backlog = run.unplaced and tx:run('EXISTS', Run.key(run, 'run-backlog')) == 1
-    local is_its_turn = not run.has_mutexes or keep_order(tx, run, has_backlog)
-    if not (has_backlog and (is_its_turn or run.stopped)) then return end
+    local index = run.unplaced and tx:run('LINDEX', Run.key(run, 'run-backlog'), 0)
+    if not index then return run.has_mutexes and stop_feeding(tx, run) end
+    if run.has_mutexes and not run.stopped and must_wait(tx, run, index) then return end
     if not tx:spend() then return Timer.resume(tx, 'feed', run.id) end
     enter_next(tx, run)
   end

@@ -13,7 +13,7 @@
 --   attended       until then: when the client counts as gone, unless it is heard from again
 --   retrying       until when a client may be putting more failed items back
 --   entering       the next item of its backlog waits for one that is entering
---   has_mutexes    its backlog enters only after those of the pipeline's earlier runs
+--   has_mutexes    `run-mutexes` has the tags of the mutexes in its backlog; see backlog.lua
 --   endings        how many outcomes have been recorded; each outcome's `number` comes from it
 --   completed      `on_complete` has been called since the run last became done
 --   news           the id of the entry in `run-news`, from which a client waits for the next change
@@ -35,7 +35,7 @@ local Split = require('pipeline.split')
 local Routes = require('workers.routes')
 
 local add = Util.add
-local RUN_KEYS = {'run-items', 'run-backlog', 'run-ended', 'run-failed', 'run-news'}
+local RUN_KEYS = {'run-items', 'run-backlog', 'run-mutexes', 'run-ended', 'run-failed', 'run-news'}
 local ACTIVE, IDLE = 'runs', 'idle-runs'
 local UNSEALED_LIFE = 86400000
 
