@@ -46,6 +46,7 @@ def main():
             outcome = play(server.url, draw_world(seed, options.without))
             if outcome.rule:
                 failures[outcome.rule].append(outcome)
+                print(f"Seed {seed}: {outcome.rule}", flush=True)
         for outcomes in failures.values():
             for outcome in sorted(outcomes, key=lambda outcome: outcome.length)[: options.show]:
                 print(shorten(server.url, outcome, options.seconds).report, end="\n\n", flush=True)

@@ -75,7 +75,7 @@ class History:
     def copy(self):
         recent = [call for call in self._unconfirmed if self.rig.now < call.sent_at + MEMORY]
         if recent:
-            call = self.draw.choice(recent[-5:])
+            call = self.draw.choice(recent[-3:])
             self._mark("copy", [call])
             self.draw.choice(self.fleet.workers).receive_copy(call)
 
@@ -121,7 +121,8 @@ class History:
 
     def crash(self):
         self.rig.settle()
-        process = self.draw.choice(self.rig.processes)
+        busy = [process for process in self.rig.processes if process.running]
+        process = self.draw.choice([*busy, *busy, *self.rig.processes])
         self._mark("crash", [self.oracle.open[call_id].call for call_id in process.running])
         self._replace(process, is_closed=self.draw.random() < 0.6)
         if self.rig.now < self.oracle.ledger.calm_at and self.draw.random() < 0.7:
@@ -390,6 +391,7 @@ class History:
     def _mark(self, feature, calls):
         for call in calls:
             self._features[call.id].add(feature)
+            self._note_pairs(call.id)
 
     def _note_pairs(self, call_id):
         own, account = self._features[call_id], self.oracle.open.get(call_id)

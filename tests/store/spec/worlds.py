@@ -32,7 +32,7 @@ EVENTS = {
     "revoke": 1.5,
     "purge": 0.6,
     "cut_short": 2,
-    "crash": 0.8,
+    "crash": 1.2,
     "copy": 2,
     "evict": 0.8,
     "reclaim": 0.7,

@@ -56,7 +56,10 @@ def _are_alike(ledger, waiter, starter):
     if (one.queue, one.conflict, one.upstream) != (other.queue, other.conflict, other.upstream):
         return False
     if one.batch or other.batch:
-        return one.batch_key == other.batch_key and not (waiter.starts or starter.starts)
+        # A batch that a new size no longer fits falls apart, and its calls gather again.
+        is_resized = any(need.summed and need.family in ledger.resized for need in one.needs)
+        is_fresh = not (waiter.starts or starter.starts or is_resized)
+        return one.batch_key == other.batch_key and is_fresh
     if bool(waiter.permits) != bool(starter.permits) or len(one.needs) != len(other.needs):
         return False
     return all(
@@ -73,7 +76,11 @@ def _line_rule(ledger, waiter, starter):
         return None
     came_first = waiter.arrives_by < starter.arrives_from
     if waiter.priority < starter.priority:
-        is_kept = any(need.key or need.place for need in needs)
+        # Nothing is gained by taking back fewer units than the more urgent call lacks.
+        is_kept = any(
+            mine.key or mine.place or mine.cost > theirs.cost
+            for mine, theirs in zip(needs, starter.call.needs, strict=True)
+        )
         return "priority" if came_first or not is_kept else None
     if waiter.call.fair == starter.call.fair:
         if came_first or (waiter.is_back and not starter.starts and not needs):

@@ -139,14 +139,12 @@ class Scene:
     def _note_if_stuck(self, account, need):
         """Whether the call may be waiting for this need. If so, note what it may keep meanwhile."""
         spare = self.spare(need) - need.cost
-        if not account.call.urgent:
-            spare -= sum(
-                cost
-                for other, cost in self._kept[need.id].items()
-                if other is not account and not self._gives_way(other, account)
-            )
-        elif need.place:
-            spare = -1
+        spare -= sum(
+            cost
+            for other, cost in self._kept[need.id].items()
+            if other is not account
+            and (other.may_hold or not (account.call.urgent or self._gives_way(other, account)))
+        )
         if spare < 0 or any(self._may_lead(other, account, need) for other in self._lines[need.id]):
             if need.cost <= self.ledger.size(need):
                 self._lines[need.id].add(account)
