@@ -48,11 +48,11 @@ def wait_for_none_prefetched(flower):
 @pytest.mark.usefixtures("holder")
 def test_a_waiter_is_pending_with_its_reason_then_started_then_done(site, flower):
     result = site.tasks.deploy.delay("2", wait="second")
-    shown = flower.wait_for(result, **WAITING, name="shop.deploy")
+    shown = flower.wait_for(result, **WAITING, name="shop.deploy", args="('2',)")
     assert shown["received"], "Flower's list would put it last"
     assert result.state == "PENDING"
     latch("holder").open()
-    flower.wait_for(result, state="STARTED", result=None, args="('2',)")
+    flower.wait_for(result, state="STARTED", result=None)
     latch("second").open()
     flower.wait_for(result, state="SUCCESS", result="'deployed 2'", retries=0, retried=None)
 
