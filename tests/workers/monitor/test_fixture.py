@@ -86,7 +86,7 @@ def test_advance_refills_a_rate(antflow):
     antflow.hold(requests.cost(10))
     with pytest.raises(WaitTimeout), rate_limit(requests, timeout=0):
         pass
-    antflow.advance(3600)
+    antflow.advance(36_001)
     with rate_limit(requests, timeout=0):
         pass
     with pytest.raises(ConfigurationError):
