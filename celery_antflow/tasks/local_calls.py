@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -16,6 +17,7 @@ from celery_antflow.blocks.local_permits import LocalPermits
 from celery_antflow.compat import stacks
 from celery_antflow.errors import CallDropped
 from celery_antflow.limits.needs import Plan, in_order, summed
+from celery_antflow.permit import Permit
 from celery_antflow.store import clock
 from celery_antflow.tasks import handlers
 from celery_antflow.tasks.first_attempt import FIRST_HEADER
@@ -25,6 +27,10 @@ from celery_antflow.tasks.snooze import Snooze
 
 #: A header of an eager call whose batch has been charged for it. See `batch_permits`.
 PAID = "antflow_paid"
+
+#: The permits of this process's calls under "replace", by task and mutex. Such a call cannot be
+#: killed, so a newer one marks its permit as lost.
+_replaceable: weakref.WeakValueDictionary[tuple[Any, str], Permit] = weakref.WeakValueDictionary()
 
 
 class Dropped(Ignore):
@@ -113,11 +119,16 @@ class _LocalCall:
             plan = replace(plan, needs=tuple(need for need in plan.needs if need.per is None))
         # A caller that already holds a slot or a permit goes ahead of calls that have not started.
         self.hold = self._hold(plan, urgent=is_nested or bool(running.permits_held()))
+        replaced = plan.needs if plan.on_conflict == "replace" else ()
+        self._rivalries = [(task, need.id) for need in replaced if need.kind == "mutex"]
+        for rivalry in () if plan.is_retry else self._rivalries:
+            if (older := _replaceable.get(rivalry)) and older not in running.permits_held():
+                older.taken_back = True
 
     def run(self, request: Any, body: Callable[[], Any]) -> Any:
         """Run the body, again after each snooze, and give back the permits that were taken."""
         try:
-            request.antflow_permit = self.hold.permit or request.antflow_permit
+            self._begin(request)
             while True:
                 try:
                     result = body()
@@ -135,7 +146,7 @@ class _LocalCall:
 
     async def run_async(self, request: Any, body: Callable[[], Any]) -> Any:
         try:
-            request.antflow_permit = self.hold.permit or request.antflow_permit
+            self._begin(request)
             while True:
                 try:
                     result = await body()
@@ -150,6 +161,11 @@ class _LocalCall:
             raise
         await self.hold.give_back_async(is_failing=False)
         return result
+
+    def _begin(self, request: Any) -> None:
+        request.antflow_permit = self.hold.permit or request.antflow_permit
+        if self.hold.holding:
+            _replaceable.update(dict.fromkeys(self._rivalries, self.hold.holding.permit))
 
     async def _sleep(self, seconds: float) -> None:
         store = store_for(self._task.app)

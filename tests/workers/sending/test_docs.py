@@ -112,7 +112,8 @@ def test_the_page_on_webhooks(site, endpoints):
     assert page.deliver.delay("live", {"id": 1}).get(timeout=30) == 204
     wait_until(lambda: {call.task_id for call in page.given_up("503")} == {it.id for it in dead})
     endpoints.down = set()
-    assert page.replay() == 2 and get_all(dead) == [204, 204]
+    assert page.replay() == 2
+    site.wait_for_spans(2, "received", endpoint="dead")
     assert site.spans("refused").order("id") == [0, 0, 1, 1]
     assert site.spans("received", endpoint="live").order("id") == [0, 1, 2]
     assert site.spans("received", endpoint="dead").order("id") == [0, 1]
