@@ -82,7 +82,7 @@ class StoreProducer:
 
     def send(self, send_task: Callable[..., Any], options: dict[str, Any]) -> Any:
         self._current = _Send(options)
-        ours = {"producer": self, "connection": None}
+        ours: dict[str, Any] = {"producer": self, "connection": None}
         if self._may_join:
             ours["add_to_parent"] = False
         result = send_task(**{**options, **ours})

@@ -21,11 +21,13 @@ def site(request):
 
 
 @pytest.fixture
-def tick(site, request):
+def tick(site, request, monkeypatch):
     """`tick()` lets some time pass, which on workers it does by itself."""
     site.reset()
     if not site.app.conf.task_always_eager:
         return lambda: None
+    # Celery leaves this flag set when eager calls overlap in several threads.
+    monkeypatch.setattr("celery._state._task_join_will_block", False)
     antflow = request.getfixturevalue("antflow")
     return lambda: antflow.advance(0.2)
 
