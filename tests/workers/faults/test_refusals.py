@@ -5,6 +5,7 @@ import json
 
 import pytest
 
+from celery_antflow import status
 from tests.harness import get_all, latch, stays, wait_until
 from tests.harness.lines import hold, line_up
 
@@ -79,14 +80,15 @@ def test_a_full_store_keeps_leases_and_drains_its_lines(make_site, store):
 def test_a_wiped_store_is_reported_and_tokens_still_grow(make_site, store):
     site = make_site("faults", antflow_store_url=store.url, antflow_lease=3)
     worker = site.start_worker(pool="threads")
-    hold(site)
+    holder = hold(site)
     store.client.flushall()
     worker.wait_for_log("lost its data")
-    assert site.tasks.early.delay(1).get(timeout=30) == 1
+    wait_until(lambda: status(holder.id))
+    line_up(site.tasks.early, [1])
     latch().open()
     before, after = site.wait_for_spans(2, "work", finished=True)
     assert before.lost and not after.lost
-    assert after.token > before.token
+    assert after.token > before.token and after.start > before.end
     site.assert_no_leaks()
 
 
