@@ -5,12 +5,17 @@ import os
 from pathlib import Path
 
 import aiohttp
+import billiard
 
 from celery_antflow import lifespan
 from tests.harness import latch, make_app, mark, span
 from tests.harness.apps import WORKER_VARIABLE
 
-app = make_app(install="WITHOUT_INSTALL" not in os.environ)
+app = make_app(install="WITHOUT_INSTALL" not in os.environ, imports=[__name__])
+if "SPAWN" in os.environ:
+    billiard.set_start_method("spawn", force=True)
+    os.environ["FORKED_BY_MULTIPROCESSING"] = "1"
+    app.conf.worker_pool_start_method = "spawn"
 clients = {}
 
 

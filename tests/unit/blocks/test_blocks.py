@@ -279,9 +279,9 @@ def test_misuse_is_refused(make, message):
         make()
 
 
-def test_a_mutex_held_in_one_namespace_is_not_held_in_another(app, new_app, shared_redis):
+def test_a_mutex_held_in_one_namespace_is_not_held_in_another(app, new_app, shared_redis, is_free):
     with mutex("deploy") as first:
         new_app(antflow_store_url=shared_redis.url, antflow_namespace="another")
         with mutex("deploy") as second:
             assert second is not first
-            assert shared_redis.client.scard("antflow:{another}:1:holders:mutex:deploy") == 1
+            assert not is_free("deploy")

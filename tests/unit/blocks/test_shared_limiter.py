@@ -21,7 +21,7 @@ def test_it_behaves_as_aiolimiters_does(app, kind):
         async with limiter as nothing:
             assert nothing is None
         assert [limiter.has_capacity(amount) for amount in (2.5, 3)] == [True, False]
-        with pytest.raises(ValueError, match="mount must be"):
+        with pytest.raises(ValueError, match=r"amount must be|maximum capacity"):
             await limiter.acquire(11)
         with pytest.raises(asyncio.TimeoutError):
             await asyncio.wait_for(limiter.acquire(3), 0.1)

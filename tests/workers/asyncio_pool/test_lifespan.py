@@ -9,6 +9,7 @@ from tests.harness import get_all, latch
 
 SETUPS = {
     "prefork": {"pool": "prefork"},
+    "spawned": {"pool": "prefork", "env": {"SPAWN": "1"}},
     "threads": {"pool": "threads"},
     "solo": {"pool": "solo"},
     "asyncio": {"pool": "asyncio"},
@@ -37,7 +38,7 @@ def url():
 
 @pytest.mark.parametrize("setup", SETUPS)
 def test_each_process_has_one_session_until_after_its_last_call(make_site, url, setup):
-    site, processes = make_site("lifespans"), 2 if setup == "prefork" else 1
+    site, processes = make_site("lifespans"), 2 if SETUPS[setup]["pool"] == "prefork" else 1
     worker = site.start_worker(**SETUPS[setup])
     assert len(site.spans("second opens", after_first=True).by("pid")) == processes
     assert len({site.tasks.fetch.delay(url).get(timeout=30) for _ in range(6)}) <= processes
