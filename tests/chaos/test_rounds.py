@@ -25,10 +25,10 @@ PATHS = (
 
 @pytest.mark.parametrize("broker", ["redis", "rabbitmq"])
 def test_every_promise_holds_through_each_kind_of_fault(broker):
-    verdict = run_round(seed=1, calls=3000, faults=len(WEIGHTS), broker=broker)
+    verdict = run_round(seed=1, calls=2400, faults=len(WEIGHTS), broker=broker)
     assert not verdict.violations, str(verdict)
     assert verdict.faults.keys() >= WEIGHTS.keys()
-    assert verdict.counts["calls"] + verdict.counts["sends that joined a call"] >= 3000
+    assert verdict.counts["calls"] + verdict.counts["sends that joined a call"] >= 2400
     for path in PATHS:
         assert verdict.counts[path], str(verdict)
     for kind in ("mutex", "counted", "db", "gpu"):

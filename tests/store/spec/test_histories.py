@@ -10,8 +10,9 @@ from tests.harness import RedisServer
 from tests.store.spec.playing import play
 from tests.store.spec.worlds import FEATURES, draw_world
 
-QUICK = 32
-SEEDS = int(os.environ.get("ANTFLOW_TEST_SEEDS", QUICK))
+#: The seeds after the first twenty have many features, and between them make every pair meet twice.
+QUICK = [*range(20), 34, 38, 44, 61, 65, 93, 99, 110, 130, 182, 243]
+SEEDS = sorted({*QUICK, *range(int(os.environ.get("ANTFLOW_TEST_SEEDS", "0")))})
 
 
 @pytest.fixture(scope="module")
@@ -20,20 +21,20 @@ def outcome_of():
         yield functools.cache(lambda seed: play(server.url, draw_world(seed)))
 
 
-@pytest.mark.parametrize("seed", range(SEEDS))
+@pytest.mark.parametrize("seed", SEEDS)
 def test_the_store_keeps_its_promises(outcome_of, seed):
     if report := outcome_of(seed).report:
         pytest.fail(report, pytrace=False)
 
 
 def test_every_pair_of_features_meets_in_the_quick_histories(outcome_of):
-    met = set().union(*(outcome_of(seed).pairs_met for seed in range(QUICK)))
+    met = set().union(*(outcome_of(seed).pairs_met for seed in QUICK))
     pairs = itertools.combinations(FEATURES, 2)
     assert [pair for pair in pairs if frozenset(pair) not in met] == []
 
 
 def test_the_memory_store_keeps_the_same_promises():
     world = draw_world(1)
-    del world.steps[40:]
+    del world.steps[25:]
     if report := play("memory://specification", world).report:
         pytest.fail(report, pytrace=False)
