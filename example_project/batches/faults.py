@@ -22,6 +22,14 @@ def is_temporary(error: APIError) -> bool:
     return error.status_code in (408, 409, 429) or error.status_code >= 500
 
 
+def explanation(error: APIError) -> str:
+    """The service's own words are left to the log, since they can quote part of the key."""
+    if error.code == "insufficient_quota":
+        return "The account is out of credit."
+    status = f" with status {error.status_code}" if isinstance(error, APIStatusError) else ""
+    return f"The service refused a request{status}. The worker's log has its reason."
+
+
 def seconds_to_wait(error: APIError, default: float = 5) -> float:
     """Return the wait that the reply asks for, in `retry-after-ms` or else in `retry-after`."""
     if not isinstance(error, APIStatusError):

@@ -25,6 +25,9 @@ class Job(models.Model):
     refusals = models.PositiveIntegerField(default=0)
     output_file_id = models.TextField(blank=True)
     error_file_id = models.TextField(blank=True)
+    #: How many of the file's requests had an answer at the last download, and how many had none.
+    answered = models.PositiveIntegerField(default=0)
+    unanswered = models.PositiveIntegerField(default=0)
 
     class Meta:
         ordering = ("position",)
@@ -36,6 +39,23 @@ class Job(models.Model):
 
     def path(self, kind: str) -> Path:
         return self.folder / f"{kind}.jsonl"
+
+    @property
+    def answers_path(self) -> Path:
+        """The latest batch's answers alone. output.jsonl has those of all the job's batches."""
+        return self.path(f"answers-{self.batch_id}")
+
+    @property
+    def is_completed(self) -> bool:
+        """Whether the batch ran to its end with answers. Some requests may have been refused."""
+        return self.status == "completed" and bool(self.output_file_id)
+
+    @property
+    def summary(self) -> str:
+        if not self.unanswered:
+            return "Answered"
+        total = self.answered + self.unanswered
+        return f"Partly answered: the service refused {self.unanswered:,} of {total:,} requests"
 
     @property
     def downloads(self) -> list[str]:

@@ -10,6 +10,7 @@ from batches.models import Job
 from batches.tasks import pipeline
 from celery_antflow import AntflowError, PipelineResult, StoreUnavailable, WaitTimeout
 from celery_antflow.pipeline.results import RunStats
+from shop.errors import explain
 
 
 @dataclass
@@ -38,9 +39,9 @@ class RunReport:
                 return "Cancelled here. Its batch was not cancelled, and may still be charged."
             return "Cancelled"
         if result and result.error:
-            return f"Failed: {result.error}"
-        if job.status == "completed" and "output" in job.downloads:
-            return "Answered"
+            return f"Failed: {explain(result.error)}"
+        if job.is_completed and job.answers_path.exists() and job.answered:
+            return job.summary
         if not self.stats:
             return f"Unknown; its batch was last seen {job.status}" if job.status else "Unknown"
         if job.status == steps.QUEUE_FULL:

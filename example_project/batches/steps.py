@@ -1,14 +1,17 @@
 """The four steps of a job, with no Celery and no limits in them. Each is safe to run again."""
 
 import functools
+import json
 import uuid
 from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import Any, Protocol, cast
 
 from django.conf import settings
 from openai import DefaultHttpxClient, OpenAI, omit
 
 from batches.models import Job
+from shop.errors import ExplainedError
 
 ENDED = ("completed", "failed", "expired", "cancelled")
 #: A job's status while it waits to be submitted again.
@@ -24,7 +27,7 @@ class Api(Protocol):
     def __call__(self, *, creates_batch: bool = False) -> AbstractContextManager[OpenAI]: ...
 
 
-class BatchFailedError(Exception):
+class BatchFailedError(ExplainedError):
     """The service ended a batch without completing it."""
 
 
@@ -43,16 +46,34 @@ def client() -> OpenAI:
 def upload(job: Job, api: Api) -> None:
     if job.input_file_id:
         return
-    with job.path("input").open("rb") as file, api() as openai:
-        job.input_file_id = openai.files.create(file=file, purpose="batch").id
+    content = b"".join(_unanswered(job))
+    with api() as openai:
+        job.input_file_id = openai.files.create(file=("input.jsonl", content), purpose="batch").id
     job.save()
+
+
+def _unanswered(job: Job) -> list[bytes]:
+    answered = {json.loads(line)["custom_id"] for line in _answers(job)}
+    requests = _lines(job.path("input"))
+    return [line for line in requests if json.loads(line)["custom_id"] not in answered]
+
+
+def _answers(job: Job) -> list[bytes]:
+    return [line for path in sorted(job.folder.glob("answers-*.jsonl")) for line in _lines(path)]
+
+
+def _lines(path: Path) -> list[bytes]:
+    return [line + b"\n" for line in path.read_bytes().splitlines() if line]
 
 
 def submit(job: Job, api: Api) -> None:
     """Create the job's batch, unless a try that was cut short has created it already."""
-    if job.status in ENDED and job.status != "completed":  # a failed job is being retried
+    if job.status in ENDED and not job.is_completed:  # a failed job is being retried
+        if job.answers_path.exists():  # those are paid for, so only the other requests go again
+            job.input_file_id = ""
         job.submission = job.batch_id = job.status = ""
         job.refusals = 0
+    upload(job, api)
     if job.submission and not job.batch_id:
         job.batch_id = _find_batch(job.submission, api)
     if not job.batch_id:
@@ -82,7 +103,7 @@ def _find_batch(submission: str, api: Api) -> str:
 
 
 def has_ended(job: Job, api: Api) -> bool:
-    """Ask once after the batch. Raises if it ended with nothing to download.
+    """Ask once after the batch. Raises if it ended without being completed.
 
     The service accepts a batch for which the account's queue has no room, and then fails it free
     of charge. Such a job has not ended: the next call of this function submits it again.
@@ -99,8 +120,15 @@ def has_ended(job: Job, api: Api) -> bool:
         job.submission, job.batch_id, job.status = "", "", QUEUE_FULL
         job.refusals += 1
     job.save()
-    if job.status in ENDED and not (job.output_file_id or job.error_file_id):
-        reason = errors[0].message if errors else "no output."
+    if job.status in ENDED and not job.is_completed:
+        # It fails here, since a retry starts at the stage that failed, and must submit again.
+        download(job, api)
+        if job.answered and not job.unanswered:
+            job.status = "completed"
+            job.save()
+            return True
+        tally = f"{job.answered:,} of {job.answered + job.unanswered:,} requests were answered."
+        reason = errors[0].message if errors else tally
         if is_queue_full:
             reason = f"{reason} The file may be larger than the whole queue; split it."
         elif errors and errors[0].line:
@@ -117,15 +145,22 @@ def seconds_until_next_poll(job: Job) -> float:
 
 def download(job: Job, api: Api) -> str:
     """Save the answers, and return their folder. An expired batch may have some, all paid for."""
-    for kind, file_id in ("output", job.output_file_id), ("errors", job.error_file_id):
-        if file_id:
-            # Renamed once it is whole, so that the site never offers half a file.
-            partial = job.path(f"partial-{kind}")
-            with api() as openai:
-                openai.files.content(file_id).write_to_file(partial)
-            partial.replace(job.path(kind))
-    if job.status != "completed":
-        raise BatchFailedError(f"Batch {job.status}: what it had answered is in {job.folder}.")
-    if not job.output_file_id:
-        raise BatchFailedError(f"Every request failed: see {job.path('errors')}.")
+    if job.output_file_id:
+        with api() as openai:
+            _save(job.answers_path, openai.files.content(job.output_file_id).content)
+        _save(job.path("output"), b"".join(_answers(job)))
+    if job.error_file_id:
+        with api() as openai:
+            _save(job.path("errors"), openai.files.content(job.error_file_id).content)
+    else:
+        job.path("errors").unlink(missing_ok=True)  # those of an earlier batch
+    job.answered, job.unanswered = len(_answers(job)), len(_unanswered(job))
+    job.save()
     return str(job.folder)
+
+
+def _save(path: Path, content: bytes) -> None:
+    """The file is renamed once it is whole, so that the site never offers half of one."""
+    partial = path.with_suffix(".partial")
+    partial.write_bytes(content)
+    partial.replace(path)

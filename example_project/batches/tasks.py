@@ -18,6 +18,7 @@ from celery_antflow import (
     concurrency_limit,
     rate_limit,
 )
+from shop.errors import ExplainedError
 
 # The stand-in allows 50 in any second. The 9 calls that can be under way (2 + 5 + 2) may reach it
 # late and bunched, so leave room for them.
@@ -46,7 +47,7 @@ def api(*, creates_batch: bool = False) -> Iterator[OpenAI]:
         raise Snooze(timeout.retry_after) from None
     except APIError as error:
         if not faults.is_temporary(error):
-            raise
+            raise ExplainedError(faults.explanation(error)) from error
         if isinstance(error, RateLimitError):
             seconds = faults.seconds_to_wait(error)
             # Every worker holds off, not only this one. The hourly limit on creating batches can

@@ -14,6 +14,7 @@ from batches.jsonl import BadFileError, read_requests
 from batches.models import Job
 from batches.reports import RunReport, read_run
 from celery_antflow import StoreUnavailable
+from shop.forms import OrderForm
 
 MOST_RUNS = 20
 
@@ -22,6 +23,9 @@ def runs(request: HttpRequest) -> HttpResponse:
     """List the latest runs, and take JSONL files for another."""
     if request.method != "POST":
         return _runs_page(request)
+    form = OrderForm(request.POST)
+    if not form.is_valid():
+        return _runs_page(request, ["The form was damaged. Choose the files again."], status=400)
     files, errors = [], []
     for upload in request.FILES.getlist("files"):
         try:
@@ -31,7 +35,7 @@ def runs(request: HttpRequest) -> HttpResponse:
     if errors or not files:
         return _runs_page(request, errors or ["Choose one or more files."], status=400)
     try:
-        return redirect("run", start_run(files).id)
+        return redirect("run", start_run(files, form.cleaned_data["token"]).id)
     except StoreUnavailable:
         message = "Redis cannot be reached. Try again later."
         return _runs_page(request, [message], status=503, is_redis_away=True)
@@ -58,7 +62,7 @@ def _runs_page(
         except StoreUnavailable:
             is_redis_away = True
         rows.append((run, report))
-    context = {"errors": errors, "rows": rows, "is_redis_away": is_redis_away}
+    context = {"form": OrderForm(), "errors": errors, "rows": rows, "is_redis_away": is_redis_away}
     return render(request, "batches/runs.html", context, status=status)
 
 

@@ -15,6 +15,7 @@ from rich.console import Console
 
 from batches.jobs import create_jobs, start_run
 from batches.jsonl import RequestFile, read_requests
+from batches.models import Job
 from demo import chain, look
 from demo.processes import Processes
 from stand_in.meter import AT_ONCE, PER_SECOND
@@ -79,12 +80,15 @@ def _through_pipeline(files: list[RequestFile]) -> int:
 def _through_chains(
     files: list[RequestFile], processes: Processes, show: Callable[[str], None]
 ) -> int:
-    results = [chain.send(job) for job in create_jobs(files, uuid.uuid4())]
+    job_ids = create_jobs(files, uuid.uuid4())
+    results = [chain.send(job_id) for job_id in job_ids]
     while (ended := sum(result.ready() for result in results)) < len(results):
         processes.check()
         refused = sum(_ask_stand_in("GET", "/counts")["refused"].values())
         show(f"{ended} of {len(results)} ended; [red]{refused} calls refused with 429")
         time.sleep(0.2)
+    # These jobs belong to no run, so the site would list them as a run that Redis has lost.
+    Job.objects.filter(id__in=job_ids).delete()
     return sum(result.successful() for result in results)
 
 

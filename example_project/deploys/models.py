@@ -3,9 +3,12 @@
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 
 from django.db import models
 from django.utils import timezone
+
+from shop.errors import explain
 
 
 class Outcome(models.TextChoices):
@@ -31,6 +34,14 @@ class Work(models.Model):
     class Meta:
         abstract = True
 
+    @property
+    def may_change(self) -> bool:
+        """Work that seemed lost is looked up for a while longer: its result may have been late."""
+        if self.finished_at is None:
+            return True
+        is_recent = timezone.now() - self.finished_at < timedelta(minutes=5)
+        return self.outcome == Outcome.UNKNOWN and bool(is_recent)
+
     @contextmanager
     def logged(self, worker: str | None) -> Iterator[None]:
         """Record when the block starts, and whether it returns or raises an error.
@@ -43,7 +54,7 @@ class Work(models.Model):
         try:
             yield
         except Exception as error:
-            self._end(Outcome.FAILED, str(error) or type(error).__name__)
+            self._end(Outcome.FAILED, explain(error))
             raise
         self._end(Outcome.DONE)
 
@@ -55,6 +66,13 @@ class Work(models.Model):
 class Deployment(Work):
     version = models.CharField(max_length=40)
     checksum = models.CharField(max_length=64, blank=True)
+
+    @classmethod
+    def of_call(cls, task_id: str, environment: str, version: str) -> "Deployment":
+        """The sender and the task both ask for the row, and the first of them makes it."""
+        fields = {"environment": environment, "version": version}
+        deployment: Deployment = cls.objects.get_or_create(id=task_id, defaults=fields)[0]
+        return deployment
 
 
 class HealthCheck(Work):

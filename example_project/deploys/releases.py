@@ -6,6 +6,8 @@ from pathlib import Path
 
 from django.conf import settings
 
+from shop.errors import ExplainedError
+
 
 def publish(environment: str, version: str) -> str:
     """Pack the source folder, make it the live release, and return its checksum."""
@@ -27,7 +29,7 @@ def verify(environment: str) -> str:
         return ""
     version, archive, checksum = (folder / "live.txt").read_text().split()
     if _checksum(folder / archive) != checksum:
-        raise ValueError(f"Release {version} of {environment} is damaged; deploy it again.")
+        raise ExplainedError(f"Release {version} of {environment} is damaged; deploy it again.")
     return version
 
 

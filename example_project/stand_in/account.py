@@ -20,12 +20,19 @@ class Account:
         self._batch_seconds = batch_seconds
         self._fail_every = fail_every
         self._queue_tokens = queue_tokens
-        #: The model, the tokens and the time of ending of each batch that was let into the queue.
-        self._queued: list[tuple[str | None, int, float]] = []
         self._lock = threading.Lock()
         self._files: dict[str, bytes] = {}
         self._batches: dict[str, Json] = {}
         self._endings: dict[str, tuple[float, Json]] = {}
+        #: Makes the next batch expire once it has answered this many requests.
+        self.expire_after: int | None = None
+        self.reset_counts()
+
+    def reset_counts(self) -> None:
+        """Files and batches stay, so that an earlier run can still be retried."""
+        #: The model, the tokens and the time of ending of each batch that was let into the queue.
+        self._queued: list[tuple[str | None, int, float]] = []
+        self._submissions: Counter[str] = Counter()
         self._uploaded_at: dict[str, float] = {}
         self._first_polled_at: dict[str, float] = {}
 
@@ -59,6 +66,7 @@ class Account:
         }
         with self._lock:
             self._batches[batch["id"]] = batch
+            self._submissions[order["input_file_id"]] += 1
             self._endings[batch["id"]] = self._plan_ending(requests, order["endpoint"])
         return batch | {"status": "validating"}
 
@@ -79,8 +87,17 @@ class Account:
         if self._fail_every and len(self._queued) % self._fail_every == 0:
             message = f"The stand-in fails one batch in {self._fail_every}."
             return ends_at, _failed(validation.error("stand_in", message))
-        answers = "".join(f"{json.dumps(_answer(request))}\n" for request in requests)
-        return ends_at, {"status": "completed", "output_file_id": self._keep(answers.encode())}
+        return ends_at, self._work_through(requests)
+
+    def _work_through(self, requests: list[Json]) -> Json:
+        reached, self.expire_after = self.expire_after, None
+        ending: Json = {"status": "completed" if reached is None else "expired"}
+        replies = [_reply(request) for request in requests[:reached]]
+        replies += [_expired(request) for request in requests[len(replies) :]]
+        for field, is_answer in ("output_file_id", True), ("error_file_id", False):
+            if chosen := [reply for reply in replies if _is_answer(reply) == is_answer]:
+                ending[field] = self._keep("".join(f"{json.dumps(r)}\n" for r in chosen).encode())
+        return ending
 
     def poll(self, batch_id: str) -> Json:
         with self._lock:
@@ -98,12 +115,11 @@ class Account:
     def counts(self) -> Json:
         """`unwatched` has each file's seconds from its upload to the first poll of its batch."""
         with self._lock:
-            submissions = Counter(batch["input_file_id"] for batch in self._batches.values())
             return {
                 "files": len(self._uploaded_at),
-                "batches": len(self._batches),
+                "batches": self._submissions.total(),
                 "batches_queued": len(self._queued),
-                "submitted_twice": sum(count > 1 for count in submissions.values()),
+                "submitted_twice": sum(count > 1 for count in self._submissions.values()),
                 "unwatched": [
                     self._first_polled_at.get(file_id, time.monotonic()) - uploaded_at
                     for file_id, uploaded_at in self._uploaded_at.items()
@@ -124,12 +140,23 @@ def _failed(*errors: Json) -> Json:
     return {"status": "failed", "errors": {"object": "list", "data": errors}}
 
 
-def _answer(request: Json) -> Json:
+def _reply(request: Json) -> Json:
+    if request["body"].get("messages") == []:
+        refusal = {"error": {"message": "The messages are empty.", "code": "empty_array"}}
+        return _line(request, response={"status_code": 400, "body": refusal})
     message = {"role": "assistant", "content": "The stand-in has no model to ask."}
     body = {"model": request["body"].get("model"), "choices": [{"index": 0, "message": message}]}
-    return {
-        "id": f"batch_req_{uuid.uuid4().hex[:12]}",
-        "custom_id": request["custom_id"],
-        "response": {"status_code": 200, "body": body},
-        "error": None,
-    }
+    return _line(request, response={"status_code": 200, "body": body})
+
+
+def _expired(request: Json) -> Json:
+    return _line(request, error={"code": "batch_expired", "message": "The batch ran out of time."})
+
+
+def _line(request: Json, response: Json | None = None, error: Json | None = None) -> Json:
+    ids = {"id": f"batch_req_{uuid.uuid4().hex[:12]}", "custom_id": request["custom_id"]}
+    return {**ids, "response": response, "error": error}
+
+
+def _is_answer(reply: Json) -> bool:
+    return reply["response"] is not None and reply["response"]["status_code"] == 200

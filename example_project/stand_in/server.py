@@ -1,9 +1,10 @@
-"""HTTP on loopback: the five calls that the example makes, and four for looking and steering.
+"""HTTP on loopback: the five calls that the example makes, and five for looking and steering.
 
 GET  /counts              what it has seen
-POST /reset               forget it all
+POST /reset               start its counts again
 POST /busy?seconds=N      answer 429 to everything for a while
 POST /fail?status=N       answer the next call with that status
+POST /expire?after=N      have the next batch expire after N requests
 """
 
 import contextlib
@@ -39,14 +40,14 @@ class StandIn(ThreadingHTTPServer):
     def __init__(self, port: int, behaviour: Behaviour) -> None:
         super().__init__(("127.0.0.1", port), Handler)
         self.behaviour = behaviour
-        self.reset()
-
-    def reset(self) -> None:
         self.meter = Meter()
-        behaviour = self.behaviour
         self.account = Account(
             behaviour.batch_seconds, behaviour.fail_every, behaviour.queue_tokens
         )
+
+    def reset(self) -> None:
+        self.meter = Meter()
+        self.account.reset_counts()
 
     def counts(self) -> Json:
         return self.meter.counts() | self.account.counts()
@@ -84,6 +85,8 @@ class Handler(BaseHTTPRequestHandler):
                 self.server.meter.be_busy(float(query["seconds"]))
             case "POST", "fail":
                 self.server.meter.fail_next(int(query["status"]))
+            case "POST", "expire":
+                self.server.account.expire_after = int(query["after"])
             case route:
                 return self._call_api(route, query, body)
         return self.server.counts()

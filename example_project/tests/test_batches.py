@@ -194,6 +194,38 @@ def test_the_site_starts_a_run_and_shows_its_progress(stand_in):
     assert "&lt;i&gt;c.jsonl" in text
 
 
+def test_a_form_that_is_sent_twice_pays_once_and_other_files_are_another_run(stand_in):
+    [token] = re.findall(r'name="token" value="(.*?)"', Client().get("/batches/").text)
+
+    def start(content):
+        form = {"files": SimpleUploadedFile("a.jsonl", content), "token": token}
+        return Client().post("/batches/", form).url
+
+    sample = SAMPLE.read_bytes()
+    pages = [start(sample), start(sample), start(sample.splitlines()[0])]
+
+    assert pages[0] == pages[1] != pages[2]
+    assert (Job.objects.count(), stand_in.counts()["batches"]) == (2, 2)
+
+
+def test_a_run_from_before_a_reset_of_the_counts_can_be_retried(stand_in):
+    run = pipeline.submit(make_jobs(3))
+    run.results(timeout=30)
+    stand_in.reset()
+
+    assert run.retry_failed() == 1
+    assert all(result.is_success for result in run.results(timeout=30))
+
+
+def test_an_unexpected_error_shows_no_class_and_no_path(stand_in, monkeypatch):
+    monkeypatch.setattr(steps, "download", lambda job, _: job.path("absent").read_bytes())
+
+    page = post(reviews=SAMPLE.read_bytes()).text
+
+    assert "Failed: Something unexpected went wrong." in page
+    assert "absent" not in page
+
+
 def test_one_bad_file_starts_nothing():
     page = post(good=SAMPLE.read_bytes(), bad=b"id,prompt\n")
 
@@ -210,7 +242,7 @@ def test_the_command_prints_where_the_answers_are(stand_in):
     out = io.StringIO()
     call_command("run_batches", SAMPLE, stdout=out)
 
-    assert out.getvalue() == f"{SAMPLE}: {Job.objects.get().folder}\n"
+    assert out.getvalue() == f"{SAMPLE}: Answered; see {Job.objects.get().folder}\n"
 
 
 def test_the_command_names_a_missing_file():

@@ -4,11 +4,25 @@
 function update(shown, fresh) {
   if (shown.isEqualNode(fresh)) return;
   if (!shown.cloneNode().isEqualNode(fresh.cloneNode())) return shown.replaceWith(fresh);
+  if (shown.matches?.("[data-keyed]")) return updateRows(shown, fresh);
   const shownChildren = [...shown.childNodes];
   const freshChildren = [...fresh.childNodes];
   freshChildren.forEach((child, index) =>
     index < shownChildren.length ? update(shownChildren[index], child) : shown.append(child));
   shownChildren.slice(freshChildren.length).forEach(child => child.remove());
+}
+
+// A row always stands for the same thing. While the pointer is over the rows, none moves or leaves,
+// so a click reaches the row that it was aimed at.
+function updateRows(shown, fresh) {
+  const rows = [...fresh.rows].map(row => {
+    const known = shown.rows.namedItem(row.id);
+    if (known) update(known, row);
+    return known ?? shown.appendChild(row);
+  });
+  if (shown.matches(":hover")) return;
+  [...shown.rows].filter(row => !rows.includes(row)).forEach(row => row.remove());
+  rows.forEach((row, index) => row === shown.rows[index] || shown.rows[index].before(row));
 }
 
 async function refresh() {

@@ -67,7 +67,7 @@ def deploy_on_commit(environment, version, *, roll_back=False):
     """Return what had been published just before the transaction's end, and just after."""
     _published.clear()
     with transaction.atomic():
-        deploy.delay_on_commit(environment, version)
+        deploy.delay_on_commit(environment, version, "token")
         before = list(_published)
         transaction.set_rollback(roll_back)
     return before, _published
@@ -88,10 +88,10 @@ def add_periodic_task(name, task, args, headers):
     )
 
 
-def start_run(count):
+def start_run(count, content=None):
     """Post files to the site, and return the path of their run's page."""
     sample = (settings.BASE_DIR / "batches/samples/reviews.jsonl").read_bytes()
-    files = [SimpleUploadedFile(f"{n}.jsonl", sample) for n in range(count)]
+    files = [SimpleUploadedFile(f"{n}.jsonl", content or sample) for n in range(count)]
     return Client(SERVER_NAME="localhost").post("/batches/", {"files": files}).url
 
 
@@ -99,6 +99,10 @@ def outcomes(path):
     """Wait for the run on this page, and return each file's error, or None."""
     results = pipeline.attach(path.split("/")[-2]).results(timeout=90)
     return [None if result.is_success else str(result.error) for result in results]
+
+
+def retry_failed(path):
+    return control.retry_failed(path.split("/")[-2])
 
 
 def all_messages():

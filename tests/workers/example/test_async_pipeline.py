@@ -29,8 +29,8 @@ def test_it_reaches_its_limits_and_is_never_refused(make_site, closing, tmp_path
     results = asyncio.run(names["answer"](paths))
 
     [failure] = [result for result in results if not result.is_success]
-    assert str(failure.error) == "The batch ended as failed."
-    assert sum(str(result.value).startswith("file-") for result in results) == 11
+    assert "ended as failed" in str(failure.error)
+    assert sum(r.is_success and r.value["answers"].startswith("file-") for r in results) == 11
     connection = HTTPConnection("127.0.0.1", port)
     connection.request("GET", "/counts")
     counts = json.load(connection.getresponse())

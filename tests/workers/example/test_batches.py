@@ -1,9 +1,26 @@
 """The example's pipeline on real workers, judged by the stand-in's own counts."""
 
+import json
+
 import pytest
 
 from tests.harness import wait_until
 from tests.workers.example.shop import Shop
+
+
+def requests(*contents):
+    """A file with one request for each content. The stand-in refuses one whose content is empty."""
+    bodies = [{"model": "gpt-4o-mini", "messages": [{"content": c}] if c else []} for c in contents]
+    head = {"method": "POST", "url": "/v1/chat/completions"}
+    lines = [json.dumps({**head, "custom_id": f"r{n}", "body": b}) for n, b in enumerate(bodies)]
+    return "\n".join(lines).encode()
+
+
+def saved(shop, page, kind):
+    [job] = shop.call("rows", "batches.Job", run_id=page.split("/")[-2])
+    path = shop.directory / f"batches/{job['id']}/{kind}.jsonl"
+    lines = path.read_text().splitlines() if path.exists() else []
+    return sorted(json.loads(line)["custom_id"] for line in lines)
 
 
 class TestOnTwoWorkers:
@@ -46,6 +63,28 @@ class TestOnTwoWorkers:
         # Creating batches backs off apart from the other calls, so each kind can meet it once.
         assert counts["refused"]["busy"] <= 2 + 5 + 2 + 5
         assert (counts["batches"], counts["submitted_twice"]) == (9, 0)
+
+    def test_a_file_with_refused_requests_says_how_many(self, shop):
+        page = shop.call("start_run", 1, requests("Hello", *[""] * 9))
+
+        assert shop.call("outcomes", page) == [None]
+        assert "Partly answered: the service refused 9 of 10 requests" in shop.call("page", page)
+        assert (saved(shop, page, "output"), len(saved(shop, page, "errors"))) == (["r0"], 9)
+
+    def test_an_expired_batch_keeps_its_answers_and_a_retry_sends_only_the_rest(self, shop):
+        shop.stand_in("/expire?after=2", "POST")
+        page = shop.call("start_run", 1, requests(*"abcde"))
+
+        assert shop.call("outcomes", page) == ["Batch expired: 2 of 5 requests were answered."]
+        assert "Failed: Batch expired: 2 of 5" in shop.call("page", page)
+        assert saved(shop, page, "output") == ["r0", "r1"]
+
+        assert shop.call("retry_failed", page) == 1
+
+        assert shop.call("outcomes", page) == [None]
+        assert saved(shop, page, "output") == ["r0", "r1", "r2", "r3", "r4"]
+        assert saved(shop, page, "errors") == []
+        assert "<td>Answered</td>" in shop.call("page", page)
 
     def test_errors_that_pass_are_tried_again_and_cause_no_second_batch(self, shop):
         for status in (408, 409, 500):

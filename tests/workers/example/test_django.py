@@ -57,7 +57,7 @@ def wait_for_state(shop, task_id, state):
 
 def test_settings_choose_the_store_its_options_and_the_namespace(shop, store):
     shop.call("hold", "deploy-prod")
-    task_id = shop.call("send", DEPLOY, "prod", "1")
+    task_id = shop.call("send", DEPLOY, "prod", "1", "token")
     wait_for_message(shop, task_id, "Waiting for mutex deploy-prod")
 
     assert {key.split(":")[1] for key in store.client.keys("*")} == {"{shop}"}
@@ -74,7 +74,7 @@ def test_settings_give_the_lease_and_the_worker_group(shop):
 
 
 def test_settings_cap_the_worker_below_its_pool_and_the_tasks_own_limit(shop):
-    for task_id in [shop.call("send", DEPLOY, f"capped-{n}", "1") for n in range(6)]:
+    for task_id in [shop.call("send", DEPLOY, f"capped-{n}", "1", "token") for n in range(6)]:
         wait_for_state(shop, task_id, "SUCCESS")
 
     rows = shop.call("rows", "deploys.Deployment", environment__startswith="capped")
@@ -98,7 +98,7 @@ def test_delay_on_commit_sends_at_the_commit_and_keeps_the_limits(shop):
 
 def test_a_call_that_waited_has_its_result_in_the_database(shop):
     shop.call("hold", "deploy-dev")
-    task_id = shop.call("send", DEPLOY, "dev", "1")
+    task_id = shop.call("send", DEPLOY, "dev", "1", "token")
     wait_for_message(shop, task_id, "Waiting for mutex deploy-dev")
     assert shop.call("state", task_id) == "PENDING"
 
@@ -112,7 +112,7 @@ def test_a_call_that_waited_has_its_result_in_the_database(shop):
 
 def test_a_call_that_expires_while_it_waits_is_revoked_in_the_database(shop):
     shop.call("hold", "deploy-late")
-    task_id = shop.call("send", DEPLOY, "late", "1", expires=2)
+    task_id = shop.call("send", DEPLOY, "late", "1", "token", expires=2)
 
     wait_for_state(shop, task_id, "REVOKED")
     assert shop.call("rows", "deploys.Deployment", id=task_id) == []
@@ -132,7 +132,7 @@ def test_periodic_tasks_wait_for_their_mutexes(shop):
     mutexes = "deploy-by-task", "from-headers", "from-settings"
     for name in mutexes:
         shop.call("hold", name)
-    shop.call("add_periodic_task", "declared", DEPLOY, ["by-task", "1"], {})
+    shop.call("add_periodic_task", "declared", DEPLOY, ["by-task", "1", "token"], {})
     headers = {"antflow_mutex": "from-headers"}
     shop.call("add_periodic_task", "in headers", CHECK_HEALTH, ["by-headers"], headers)
 

@@ -5,6 +5,7 @@ import os
 import signal
 
 import pytest
+from selenium.webdriver import ActionChains
 
 from tests.harness import wait_until
 from tests.harness.browser import open_browser
@@ -82,7 +83,7 @@ def visitor(shop, browser):
 def test_a_refresh_updates_the_table_and_leaves_the_form_alone(shop, visitor):
     visitor.open("/")
     visitor.field("environment").send_keys("staging")
-    visitor.field("version").send_keys("-rc7")
+    visitor.field("version").send_keys("2.0-rc7")
 
     visitor.wait_for_state(shop.call("order", "qa", "1"), "Running")
 
@@ -91,6 +92,25 @@ def test_a_refresh_updates_the_table_and_leaves_the_form_alone(shop, visitor):
     [ordered] = shop.call("rows", "deploys.Deployment", version__contains="rc7")
     assert ordered["environment"] == "staging"
     assert visitor.field("environment").get_attribute("value") == "staging"
+    assert visitor.field("version").get_attribute("value") == ""
+
+
+def test_rows_stay_under_the_pointer_and_a_waiting_deploy_can_be_cancelled(shop, visitor):
+    shop.call("hold", "deploy-dev")
+    waiting = shop.call("order", "dev", "1")
+    visitor.open("/")
+    button = visitor.browser.find_element("css selector", f"button[value='{waiting}']")
+    ActionChains(visitor.browser).move_to_element(button).perform()
+    place = button.rect
+
+    # With the pointer elsewhere, a running deploy would go above the waiting one.
+    visitor.wait_for_state(shop.call("order", "qa", "1"), "Running")
+
+    assert button.rect == place
+    ActionChains(visitor.browser).click().perform()
+    wait_until(lambda: "The deploy is cancelled." in visitor.text, interval=0.1)
+    visitor.wait_for_state(waiting, "Revoked")
+    ActionChains(visitor.browser).move_to_element(visitor.field("version")).perform()
 
 
 def test_a_selected_id_stays_selected_while_its_row_changes(shop, visitor):
@@ -121,7 +141,7 @@ def test_every_ending_of_a_deploy_shows_as_what_it_was(shop, visitor):
     wait_until(lambda: shop.call("has_started", killed))
     os.kill(shop.call("process_of", killed), signal.SIGKILL)
 
-    wait_until(lambda: "Failed: Worker exited prematurely" in visitor.text, interval=0.1)
+    wait_until(lambda: "Failed: Its worker's process died." in visitor.text, interval=0.1)
     # They are in the database now, and so outlast Celery's results.
     shop.redis.client.delete(*shop.redis.client.keys("celery-task-meta-*"))
     visitor.open("/")
@@ -175,6 +195,7 @@ def test_with_redis_down_the_site_says_so_and_records_nothing(closing, browser):
     earlier = shop.call("order", "qa", "1")
     visitor.open("/")
     visitor.field("environment").send_keys("staging")
+    visitor.field("version").send_keys("2")
 
     shop.redis.kill()
 

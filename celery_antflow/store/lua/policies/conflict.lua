@@ -43,10 +43,10 @@ function Conflict.set_newest(tx, subject, stamp, note)
   Memory.set(tx, 'newest:' .. subject, stamp.sent .. stamp.sender .. ' ' .. (note or ''), MEMORY)
 end
 
--- Whether `holder` keeps the mutex from a call only for lack of a worker that the call has.
+-- Whether `holder` has no worker to start it, while the call has one.
 local function is_stranded(tx, holder, call)
-  return holder.state == 'ready' and not Routes.is_staffed(tx, holder.route)
-    and (call.hold or Routes.is_staffed(tx, call.route))
+  if Routes.is_staffed(tx, holder.route) then return false end
+  return call.hold or Routes.is_staffed(tx, call.route)
 end
 
 -- The call would have to wait for this need. Drops it if that is a mutex, and returns true.
@@ -59,7 +59,7 @@ function Conflict.skips(tx, call, need, limit)
     -- A chain's next link or a callback is sent just before the call that it follows has left.
     if holder and holder.id == call.after then return false end
     may_wait = may_wait and holder and not Call.need_of(holder, need.id).key
-      and is_stranded(tx, holder, call)
+      and holder.state == 'ready' and is_stranded(tx, holder, call)
   end
   if not may_wait then Leaving.drop(tx, call, 'skipped', limit) end
   return not may_wait

@@ -6,6 +6,7 @@ from django.core.management import BaseCommand, CommandError
 
 from batches.jobs import start_run
 from batches.jsonl import BadFileError, read_requests
+from batches.models import Job
 from celery_antflow import StoreUnavailable
 
 
@@ -28,6 +29,8 @@ class Command(BaseCommand):
                 f"The run goes on. To stop it: celery -A shop antflow cancel {run.id}"
             ) from None
         for path, result in zip(paths, results, strict=True):
-            self.stdout.write(f"{path}: {result.value if result.is_success else result.error}")
+            job = Job.objects.get(id=result.item)
+            outcome = f"{job.summary}; see {job.folder}" if result.is_success else result.error
+            self.stdout.write(f"{path}: {outcome}")
         if failed := sum(not result.is_success for result in results):
             raise CommandError(f"{failed} of {len(results)} files failed.")
