@@ -55,7 +55,7 @@ def calls(count, *needs, prefix="c", **fields):
 
 
 def message_of(call_id):
-    return b"\x00\xff" + call_id.encode()
+    return b"[]\n\x00\xff" + call_id.encode()
 
 
 class Rig:

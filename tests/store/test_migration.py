@@ -64,6 +64,8 @@ def as_released(rig, old_scripts, monkeypatch):
     scripts = {name: store.client.register_script(text) for name, text in old_scripts.items()}
 
     def run(script, arguments, *payloads):
+        if script == "fill_run":  # there, the first payload is the message of the run's callback
+            payloads = (b"", *payloads)
         values = [rig.now, json.dumps(in_format_1(arguments)), *payloads]
         return scripts[script](keys=[f"{root}meta"], args=values)
 

@@ -151,6 +151,7 @@ def busy_store(rig):
 
 
 @pytest.mark.parametrize("harm", ["missing", "garbled"])
+@pytest.mark.slow
 def test_any_one_missing_or_damaged_key_harms_only_its_owner(make_rig, shared_redis, harm):
     client = shared_redis.client
 

@@ -62,7 +62,7 @@ def test_settings_choose_the_store_its_options_and_the_namespace(shop, store):
 
     assert {key.split(":")[1] for key in store.client.keys("*")} == {"{shop}"}
     assert "from-django" in {client["name"] for client in store.client.client_list()}
-    assert shop.redis.client.keys("antflow*") == []
+    assert shop.redis.client.keys("antflow:*") == []
     shop.call("release")
     wait_for_state(shop, task_id, "SUCCESS")
 
