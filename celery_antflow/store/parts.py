@@ -1,4 +1,4 @@
-"""The parts of split items in the store. `lua/lib/split.lua` describes their records."""
+"""The parts of split items in the store. `lua/pipeline/split.lua` describes their records."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Pipelines' runs in the store. `lua/lib/run.lua` describes their records."""
+"""Pipelines' runs in the store. `lua/pipeline/run.lua` describes their records."""
 
 from __future__ import annotations
 

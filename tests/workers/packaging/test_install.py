@@ -67,7 +67,11 @@ def test_the_wheel_has_every_file_of_the_package_and_nothing_else(wheel, clone):
         packed = {name for name in archive.namelist() if ".dist-info/" not in name}
 
     assert packed == set(run("git", "ls-files", "celery_antflow", cwd=clone).splitlines())
-    assert {"celery_antflow/py.typed", "celery_antflow/store/lua/lib/core.lua"} <= packed
+    assert {
+        "celery_antflow/py.typed",
+        "celery_antflow/store/lua/core/call.lua",
+        "celery_antflow/store/migrations/keys.lua",
+    } <= packed
 
 
 def test_once_installed_it_limits_a_task_on_a_real_worker(source, tmp_path, redis_server, closing):
