@@ -13,7 +13,7 @@ from tests.harness.lines import parked
 
 @pytest.fixture(scope="module")
 def site():
-    with Site("neighbours") as site:
+    with Site("neighbours", antflow_send_to="broker") as site:
         site.start_worker(pool="threads", concurrency=3)
         site.wait_until_workers_answer()
         yield site

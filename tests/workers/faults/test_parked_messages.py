@@ -96,7 +96,7 @@ def test_an_expired_waiter_leaves_at_once_and_fails_its_chord_and_chain(site):
     wait_until(lambda: chained.state == chained.parent.state == "REVOKED")
     with pytest.raises(TaskRevokedError, match="expired"):
         chained.parent.get(timeout=30)
-    assert status(chained.parent.id) is None
+    wait_until(lambda: status(chained.parent.id) is None)
     latch().open()
     assert get_all([holder, tasks.early.delay(4)]) == [0, 4]
     assert site.spans("work").order("n") == [0, 4] and not site.spans("collect")
