@@ -49,7 +49,7 @@ def merge_record(request: Any, rule: MergeRule, key: Need, broker: str) -> Merge
 def own_terms(
     task: Any, rule: MergeRule, limits: object, time_limits: Sequence[float | None]
 ) -> list[object]:
-    """Return what a send asks for that a unique call must have too, for the send to join it.
+    """Return the options that a send and a unique call must share, for the send to join it.
 
     That is its own mutexes and semaphores, and time limits that differ from the task's. Under a
     debounce, the call takes all the options of the last send.

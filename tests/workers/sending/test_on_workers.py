@@ -79,7 +79,7 @@ def test_a_busy_fleet_still_skips_and_merges(site, key):
 def test_the_key_is_freed_however_a_run_ends(site, key, how):
     time_limit = 2 if how == "time limit" else None
     first = site.tasks.ending.apply_async([key, how], time_limit=time_limit)
-    assert site.tasks.ending.delay(key, "other").id == first.id
+    assert site.tasks.ending.apply_async([key, "other"], time_limit=time_limit).id == first.id
     site.wait_for_spans(1, "work")
     if how == "terminate":
         first.revoke(terminate=True)
