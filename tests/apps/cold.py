@@ -8,7 +8,8 @@ from billiard.connection import Connection
 from celery_antflow import limited_task, mutex
 from tests.harness import latch, make_app, span
 
-app = make_app()
+# A worker must run the key functions, since they are where its signals land.
+app = make_app(antflow_send_to="broker")
 
 
 def key():
