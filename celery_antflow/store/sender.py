@@ -79,7 +79,7 @@ class Sender:
         task_ids: list[str | None] = []
         outcome = functools.cache(outcome)
         for call, entry in zip(calls, entries, strict=True):
-            joined = reply["joined"].get(call["id"], {})
+            joined = (reply["joined"] or {}).get(call["id"], {})
             while joined and "call_id" in joined:
                 if (has_succeeded := outcome(joined["task_id"])) is None:
                     break
@@ -130,7 +130,8 @@ class Sender:
         def ask() -> Any:
             nonlocal tries
             tries += 1
-            return self._call("send", arguments, [entry.message for entry in entries])
+            # With `memory://`, Lua's JSON writes an empty table as `[]`.
+            return self._call("send", arguments, [entry.message for entry in entries]) or {}
 
         reply = self.attempt(ask, patience)
         # A try that timed out may still be on its way, and the store must go on recognising it.

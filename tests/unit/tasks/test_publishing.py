@@ -7,7 +7,7 @@ import pytest
 from celery import signals, signature
 from kombu.utils import json
 
-from celery_antflow import ConfigurationError, Semaphore
+from celery_antflow import ConfigurationError, Semaphore, limited_task, status
 from celery_antflow.send.headers import DELIVERY_HEADER
 from celery_antflow.tasks.limits_header import LIMITS_HEADER
 from celery_antflow.tasks.plans import is_limited, plan_for
@@ -167,3 +167,15 @@ def test_a_malformed_header_is_never_taken_for_no_limit(header, message):
     assert is_limited(object(), {LIMITS_HEADER: header})
     with pytest.raises(ConfigurationError, match=message):
         needs_in({LIMITS_HEADER: header})
+
+
+def test_a_call_can_be_sent_to_a_store_in_memory(new_app):
+    app = new_app(task_always_eager=False)
+
+    @limited_task(app=app, unique=True)
+    def sync(n): ...
+
+    first = sync.delay(1)
+    assert sync.delay(1).id == first.id and status(first.id).state == "pending"
+    app.backend.mark_as_done(first.id, None)
+    assert sync.delay(1).id != first.id
