@@ -274,6 +274,7 @@ class Worker(rigs.Worker):
 
     def exchange(self, sends=1, routes=None, **fields):
         self.routes = self.routes if routes is None else routes
+        self.fleet.oracle.subscribed(routes or ())
         self.view_before, self._claims = self.view(), []
         reply = super().exchange(sends, routes, **fields)
         duplicates = [grant["id"] for grant in self._claims if grant.get("fate") == "duplicate"]

@@ -172,6 +172,9 @@ class Oracle:
 
     # What workers and holds do
 
+    def subscribed(self, queues):
+        self.ledger.ever_staffed.update(queues)
+
     def left(self, call_id, how="done", delay=None, has_failed=False):
         account = self.open[call_id]
         account.runner, account.is_told_to_stop = None, False

@@ -81,6 +81,8 @@ class Ledger:
         self.calm_at = 0
         #: The keys of batches that a call has left, or may have left, before they started.
         self.thinned = set()
+        #: The queues that have, or once had, a worker.
+        self.ever_staffed = set()
         self._charges = defaultdict(list)
 
     @property

@@ -185,4 +185,6 @@ class Scene:
         return not (account.call.urgent or is_behind or self._gives_way(other, account))
 
     def _gives_way(self, other, account):
-        return account.call.supersedes(other.call) and not self.is_staffed(other)
+        """An older call keeps its key if its queue had a worker when the newer one came."""
+        is_stranded = other.call.queue not in self.ledger.ever_staffed
+        return is_stranded and account.call.supersedes(other.call)
