@@ -33,6 +33,7 @@ def test_every_pair_of_features_meets_in_the_quick_histories(outcome_of):
     assert [pair for pair in pairs if frozenset(pair) not in met] == []
 
 
+@pytest.mark.slow
 def test_the_memory_store_keeps_the_same_promises():
     world = draw_world(1)
     del world.steps[25:]
