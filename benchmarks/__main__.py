@@ -20,7 +20,7 @@ from benchmarks.results import Result, load_results
 from tests.harness.pages import REPOSITORY
 from tests.harness.redis_server import server_program
 
-_PACKAGES = ("celery", "redis", "antflow", "dramatiq", "limits", "pydocket")
+_PACKAGES = ("celery", "redis", "antflow", "dramatiq", "limits", "pydocket", "taskiq")
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -35,7 +35,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument(
         "--update-docs",
         action="store_true",
-        help="run nothing, and copy the saved figures and the chart into docs/",
+        help="run nothing, and copy the saved figures (of the named rows, if any) into docs/",
     )
     arguments = parser.parse_args()
     if unknown := set(arguments.rows) - {*rows.NAMES, *rows.ON_REQUEST}:
@@ -92,14 +92,16 @@ def run(names: list[str], effort: Effort, output: Path) -> None:
         sys.exit(f"These rows failed: {', '.join(failed)}.")
 
 
-def update_docs(output: Path) -> None:
-    results = [result for result in load_results(output) if result.scale == 1]
-    if not results:
-        sys.exit(f"{output} has no figures at full scale. Run scripts/benchmark first.")
+def update_docs(names: list[str], output: Path) -> None:
+    saved = [result for result in load_results(output) if result.scale == 1]
+    results = [result for result in saved if result.row in names or not names]
+    if not results or set(names) - {result.row for result in results}:
+        command = " ".join(["scripts/benchmark", *names])
+        sys.exit(f"{output} lacks figures at full scale. Run `{command}` first.")
     path = REPOSITORY / "docs" / "performance.md"
     path.write_text(page.renew(path.read_text(encoding="utf-8"), results), encoding="utf-8")
     print(f"Renewed in {path}: {', '.join(result.row for result in results)}.")
-    if missing := set(rows.NAMES) - {result.row for result in results}:
+    if missing := set(rows.CHARTED) - {result.row for result in results}:
         print(f"The chart is left as it is, for lack of {', '.join(sorted(missing))}.")
     else:
         (path.parent / "images" / "performance.svg").write_text(draw(results), encoding="utf-8")
@@ -108,7 +110,7 @@ def update_docs(output: Path) -> None:
 def main() -> None:
     arguments = parse_arguments()
     if arguments.update_docs:
-        update_docs(arguments.output)
+        update_docs(arguments.rows, arguments.output)
     else:
         effort = Effort(arguments.rounds, arguments.scale)
         run(arguments.rows or list(rows.NAMES), effort, arguments.output)

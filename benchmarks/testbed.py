@@ -8,7 +8,7 @@ import os
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,7 +17,7 @@ import psutil
 from benchmarks.apps import CONFIG_VARIABLE, Config, Kind, make_app
 from benchmarks.journal import Journal
 from celery_antflow import apps
-from tests.harness import RedisServer, Worker
+from tests.harness import Process, RedisServer, Worker
 from tests.harness.pages import REPOSITORY
 from tests.harness.release import install_release
 
@@ -65,12 +65,7 @@ class Testbed:
         return self.time_burst(self.release, count)
 
     def time_burst(self, start: Callable[[], object], count: int) -> Burst:
-        self.journal.clear()
-        before, began = self.cpu_seconds(), time.monotonic()
-        start()
-        rate = count / (self.journal.wait_for(count)[-1].end - began)
-        after = self.cpu_seconds()
-        return Burst(rate, {name: (after[name] - before[name]) / count * 1e6 for name in after})
+        return time_burst(start, count, self.journal, self.cpu_seconds)
 
     def wait_until_queue_is_empty(self) -> None:
         while self.broker.client.exists(QUEUE, "unacked"):
@@ -154,6 +149,37 @@ def open_testbed(
         bed.drain("plain", 200)
         yield bed
         bed.check()
+
+
+def time_burst(
+    start: Callable[[], object],
+    count: int,
+    journal: Journal,
+    cpu_seconds: Callable[[], dict[str, float]],
+) -> Burst:
+    """Call `start`, and wait until `count` tasks have run."""
+    journal.clear()
+    before, began = cpu_seconds(), time.monotonic()
+    start()
+    rate = count / (journal.wait_for(count)[-1].end - began)
+    after = cpu_seconds()
+    return Burst(rate, {name: (after[name] - before[name]) / count * 1e6 for name in after})
+
+
+@contextlib.contextmanager
+def suspended(workers: Sequence[Process]) -> Iterator[Callable[[], None]]:
+    """Stop all processes of the workers. Yields a function that lets them go on early."""
+
+    def resume() -> None:
+        for worker in workers:
+            worker.thaw()
+
+    try:
+        for worker in workers:
+            worker.freeze()
+        yield resume
+    finally:
+        resume()
 
 
 def _send(app: Any, task: str, arguments: Iterable[tuple[Any, ...]]) -> None:

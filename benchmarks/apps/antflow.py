@@ -7,7 +7,7 @@ from typing import Any
 
 from benchmarks.apps import HOLD_SECONDS, Config, portable
 from benchmarks.journal import Journal
-from celery_antflow import Semaphore, Snooze, concurrency_limit, limited_task
+from celery_antflow import Batch, Semaphore, Snooze, concurrency_limit, limited_task
 
 JOB_SECONDS = 6
 POLL_SECONDS = 3
@@ -28,8 +28,20 @@ def add_tasks(app: Any, config: Config, journal: Journal) -> None:
         journal.note(key)
 
     @limited_task(app=app, name="sent", shared=False, concurrency=1000, send_to="store")
-    def sent() -> None:
-        journal.note(0)
+    def sent(number: int) -> None:
+        journal.note(number)
+
+    # Each call is noted as it ends, since most of its cost comes after the function.
+    @limited_task(
+        app=app,
+        name="batched",
+        shared=False,
+        concurrency=1000,
+        batch=Batch(100, max_wait=0.1),
+        on_success=lambda *_: journal.note(0),
+    )
+    def batched(number: list[int]) -> None:
+        pass
 
     @app.task(name="echo", shared=False)
     def echo(item: object) -> object:

@@ -22,6 +22,10 @@ def add_tasks(app: Any, config: Config, journal: Journal) -> None:
     def echo(item: object) -> object:
         return item
 
+    @app.task(name="noop", shared=False)
+    def noop(number: int) -> None:
+        journal.note(number)
+
     @app.task(name="unguarded", shared=False)
     def unguarded(number: int) -> None:
         journal.note(number, HOLD_SECONDS)

@@ -9,6 +9,7 @@ from benchmarks.figures import Effort, Figure
 NAMES = (
     "mutex",
     "throughput",
+    "peers",
     "sending",
     "store",
     "backlog",
@@ -24,6 +25,8 @@ NAMES = (
 )
 #: Each of these takes many minutes, and so runs only when it is named.
 ON_REQUEST = ("million", "parts")
+#: The rows from which the chart is drawn.
+CHARTED = ("mutex", "throughput", "peers", "chains")
 
 
 def run(name: str, effort: Effort) -> tuple[str | None, list[Figure]]:

@@ -44,4 +44,4 @@ def measure(effort: Effort) -> Iterator[Figure]:
         requests = [it for phase in PHASES for it in settled(account, phase)]
         refused = 100 * sum(not it.is_served for it in requests) / max(len(requests), 1)
         target = ("at most", 3) if is_ours else None
-        yield Figure(f"Requests refused: {label}", [refused], "%", target, is_ours)
+        yield Figure(f"Requests refused: {label}", [refused], "%", target)

@@ -9,9 +9,10 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from benchmarks.apps.stock import TOKENS
-from benchmarks.docket_peer import DocketBed, open_docket
 from benchmarks.figures import Effort, Figure, ratios
 from benchmarks.journal import median_gap_ms
+from benchmarks.peers import Peer
+from benchmarks.peers.docket import open_docket
 from benchmarks.testbed import Testbed, open_testbed
 
 OURS = "celery_antflow"
@@ -28,7 +29,7 @@ class Outcome(NamedTuple):
     hand_over: float
 
 
-def contend(bed: Testbed | DocketBed, task: str, count: int) -> Outcome:
+def contend(bed: Testbed | Peer, task: str, count: int) -> Outcome:
     bed.journal.clear()
     began = time.monotonic()
     bed.send(task, [(number,) for number in range(count)])
@@ -53,7 +54,7 @@ def measure(effort: Effort) -> Iterator[Figure]:
         open_testbed("antflow") as ours,
         open_testbed("stock") as stock,
         open_testbed("stock", workers=1, processes=1) as lone,
-        open_docket() as docket,
+        open_docket("--concurrency", "4", workers=2) as docket,
     ):
         stock.store.client.rpush(TOKENS, "token")
         outcomes = effort.interleave(

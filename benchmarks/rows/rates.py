@@ -56,7 +56,7 @@ def measure(effort: Effort) -> Iterator[Figure]:
         )
     yield Figure("Round trips for a call", [trips], target=("at most", 1))
     for name, values in rates.items():
-        yield Figure(f"Spending a budget: {name}", values, "calls/s", is_ours=name == OURS)
+        yield Figure(f"Spending a budget: {name}", values, "calls/s")
     for name in list(rates)[1:]:
         against = ratios(rates[OURS], rates[name])
         yield Figure(f"Our rate against it: {name}", against, "times", ("at least", 1))

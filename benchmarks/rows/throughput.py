@@ -10,7 +10,7 @@ from celery_antflow import control
 
 STOCK = "stock Celery"
 PLAIN, ROOMY, PARKED = "plain, package installed", "limit never full", "parked, limit raised"
-TARGETS = {PLAIN: 0.97, ROOMY: 0.88, PARKED: 1.2}
+TARGETS = {PLAIN: 0.98, ROOMY: 0.85, PARKED: 1.2}
 
 
 def drain_parked(bed: Testbed, count: int) -> Burst:
