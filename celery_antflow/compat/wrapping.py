@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from celery import Celery, Task
+from celery import Celery, Task, group
 from celery.app.control import Control
 from celery.app.routes import Router
 from celery.app.task import Context
@@ -34,6 +34,11 @@ def wrap_apply(decorator: Decorator) -> None:
 def wrap_apply_async(decorator: Decorator) -> None:
     """`Task.apply_async` is behind `delay`. In eager mode it calls `apply`, with a new task id."""
     Task.apply_async = decorator(Task.apply_async)
+
+
+def wrap_send_group(decorator: Decorator) -> None:
+    """`group.apply_async` sends each member in turn, also for the header of a chord."""
+    group.apply_async = decorator(group.apply_async)
 
 
 def wrap_send_task(decorator: Decorator) -> None:

@@ -5,10 +5,12 @@ from __future__ import annotations
 import contextlib
 import functools
 import logging
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from celery import Task
 from celery.app.routes import MapRoute
+from celery.canvas import Signature
 
 from celery_antflow import apps
 from celery_antflow.compat.apps import app_of
@@ -18,7 +20,7 @@ from celery_antflow.send.capture import Catcher
 from celery_antflow.send.producer import StoreProducer, refuse_broker
 from celery_antflow.store.sender import Sender
 from celery_antflow.tasks.limits_header import LIMITS_HEADER, needs_in_header
-from celery_antflow.tasks.plans import is_limited, is_superseding
+from celery_antflow.tasks.plans import is_limited, is_superseding, merge_key_of
 from celery_antflow.tasks.strategies import has_own_strategy
 
 logger = logging.getLogger("celery_antflow")
@@ -64,13 +66,18 @@ def send_many(task: Any, calls: Iterable[Sequence[Any]]) -> list[Any]:
     if not (may_use_store and _chosen_way(task) != "broker" and (sender := _sender_for(app, task))):
         with app.producer_or_acquire() as producer:
             return [task.apply_async(args, producer=producer) for args in calls]
-    with contextlib.closing(StoreProducer(app, task, sender, None, gathers=True)) as producer:
-        try:
-            results = [task.apply_async(args, producer=producer) for args in calls]
-        finally:
-            # As in a loop of `delay`, the calls before a bad one are sent.
-            producer.flush()
-        return [producer.result_for(result) for result in results]
+    with _gathering(app, task, sender) as producer:
+        results = [task.apply_async(args, producer=producer) for args in calls]
+    return [producer.result_for(result) for result in results]
+
+
+def send_group(members: Any, send: Callable[..., Any]) -> Any:
+    """Call `send`, which is a group's `apply_async`, so that it takes few round trips if it can."""
+    task = _sole_task(members)
+    if task is not None and _may_gather(task) and (sender := _sender_for(app_of(task), task)):
+        with _gathering(app_of(task), task, sender) as producer:
+            return send(producer=producer)
+    return send()
 
 
 def reachable_sender(app: Any) -> Sender:
@@ -84,6 +91,36 @@ def reachable_sender(app: Any) -> Sender:
 
 class _PrivateStore(ConfigurationError):
     """It needs no warning, since that is what `memory://` is chosen for."""
+
+
+@contextlib.contextmanager
+def _gathering(app: Any, task: Any, sender: Sender) -> Iterator[StoreProducer]:
+    with contextlib.closing(StoreProducer(app, task, sender, None, gathers=True)) as producer:
+        try:
+            yield producer
+        finally:
+            # As in a loop of `delay`, the calls before a bad one are sent.
+            producer.flush()
+
+
+def _sole_task(members: Any) -> Any:
+    """Return the task that all of a group's members call, if there is one."""
+    # A generator may be slow, and the calls that it has made must not wait for its next ones.
+    if type(members) not in (list, tuple):
+        return None
+    if any(type(it) is not Signature or "connection" in it.options for it in members):
+        return None
+    tasks = {it.app.tasks.get(it.task) for it in members}
+    return tasks.pop() if len(tasks) == 1 else None
+
+
+def _may_gather(task: Any) -> bool:
+    app = app_of(task)
+    if not apps.is_installed(app) or app.conf.task_always_eager:
+        return False
+    # A task's own `apply_async` may count on the call having been sent when Celery's returns.
+    is_usual = type(task).apply_async is Task.apply_async and not merge_key_of(task)
+    return is_usual and goes_to_store(task, {"headers": {}})
 
 
 def _chosen_way(task: Any) -> str | None:

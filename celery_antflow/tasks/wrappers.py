@@ -54,6 +54,7 @@ def wrap_celery() -> None:
     wrapping.wrap_apply(_wrap_apply)
     wrapping.wrap_apply_async(_wrap_apply_async)
     wrapping.wrap_send_task(_wrap_send_task)
+    wrapping.wrap_send_group(_wrap_send_group)
     wrapping.wrap_revoke(_wrap_revoke)
     wrapping.wrap_revoke_by_stamps(_wrap_revoke_by_stamps)
     wrapping.wrap_route(_wrap_route)
@@ -105,6 +106,18 @@ def _wrap_send_task(original: Any) -> Any:
         return original(self, name, *args, **options)
 
     return send_task
+
+
+def _wrap_send_group(original: Any) -> Any:
+    @functools.wraps(original)
+    def apply_async(self: Any, *args: Any, **options: Any) -> Any:
+        send = functools.partial(original, self, *args, **options)
+        # The fourth argument is `producer`.
+        if args[3:] or options.get("producer") or options.get("connection"):
+            return send()
+        return to_store.send_group(self.tasks, send)
+
+    return apply_async
 
 
 def _send(app: Any, name: str, send: Callable[..., Any], options: dict[str, Any]) -> Any:

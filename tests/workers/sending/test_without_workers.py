@@ -5,7 +5,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from celery import signals, states
+from celery import chord, group, signals, states
 from celery.result import ResultSet
 from kombu import Exchange, Queue
 from kombu.common import Broadcast
@@ -173,6 +173,29 @@ def test_delay_many_takes_few_round_trips(open_site):
     site.start_worker(pool="threads")
     assert get_all([*results, *merged]) == [*range(130), 1, 2, 1]
     assert site.wait_for_spans(2, "work", key="k").order("value") == [0, 2]
+
+
+def test_a_group_of_one_task_takes_few_round_trips(open_site):
+    site = open_site()
+    tasks, redis = site.tasks, site.redis
+    tasks.direct.delay("first")
+    redis.client.config_resetstat()
+    listed = group([tasks.direct.s("k", n) for n in range(130)]).delay()
+    assert (redis.scripts_run().calls, in_broker(site)) == (3, 0)
+
+    def one_at_a_time():
+        for n in range(9):
+            assert len(control.list(count=200)) >= 131 + n - 3  # Celery reads a few ahead.
+            yield tasks.direct.s("lazy", n)
+
+    lazy = group(one_at_a_time()).delay()
+    mixed = group([tasks.direct.s("mixed", 1), tasks.brokered.s("other", 2)]).delay()
+    assert in_broker(site) == 1
+    joined = chord([tasks.direct.s("header", n) for n in range(3)])(tasks.counted.s())
+    site.start_worker(pool="threads")
+    assert get_all([*listed, *lazy, *mixed]) == [*range(130), *range(9), 1, 2]
+    assert get_all([joined]) == [[0, 1, 2]]
+    assert site.wait_for_spans(130, "work", key="k").order("value") == list(range(130))
 
 
 def test_only_a_route_to_one_known_queue_goes_to_the_store(open_site):
