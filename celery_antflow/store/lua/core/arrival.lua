@@ -66,7 +66,7 @@ end
 
 -- A woken call takes new turns. With its old ones, pollers could keep a line to themselves.
 function Arrival.wake(tx, call)
-  if call.fate then return Call.move(tx, call, 'ending') end
+  if call.fate then return Leaving.report(tx, call) end
   Call.detach(tx, call)
   call.rank, call.since, call.waited_for = tx:next_number(), tx.whole_now, nil
   Arrival.begin(tx, call)

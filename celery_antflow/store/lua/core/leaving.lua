@@ -20,6 +20,7 @@ local Seats = require('workers.seats')
 local add = Util.add
 -- Long snoozes end on a grid, so that one script wakes several pollers and one more claims them.
 local LONG_SNOOZE, GRID = 2000, 25
+local MOST_ATTEMPTS, UNTIL_NEXT_LOOK = 4, 100
 
 local function let_go(tx, call)
   if call.seat then Seats.vacate(tx, call) end
@@ -33,6 +34,19 @@ function Leaving.remove(tx, call)
   end
   let_go(tx, call)
   Call.move(tx, call, 'gone')
+end
+
+-- Has a worker report the call's fate. Celery stores RETRY only after it has sent the retry, and
+-- would overwrite that fate, so a retry's waits until the attempt before it has left.
+function Leaving.report(tx, call)
+  local task_tag = call.retry and call.tags and call.tags[1]
+  for _, other in ipairs(task_tag and Call.tagged(tx, task_tag, MOST_ATTEMPTS) or Util.NONE) do
+    if other.state == 'running' then
+      Call.detach(tx, call)
+      return Call.move(tx, call, 'snoozed', tx.now + UNTIL_NEXT_LOOK)
+    end
+  end
+  Call.move(tx, call, 'ending')
 end
 
 -- Ends a call that will not run. It loses its permits at once, and `fate` says why. `limit` is the
@@ -54,7 +68,7 @@ function Leaving.drop(tx, call, fate, limit)
   Call.detach(tx, call)
   if call.item then Item.on_end(tx, call, fate) end
   let_go(tx, call)
-  Call.move(tx, call, 'ending')
+  Leaving.report(tx, call)
 end
 
 -- Drops a call that is not running. One that runs is dropped if it ever comes back.
