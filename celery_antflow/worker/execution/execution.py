@@ -85,6 +85,8 @@ class Execution:
         self.phase = Phase.IN_POOL
         self.outcome = Outcome.LEFT_TO_CELERY
         self.stopped_for: Stop | None = None
+        #: A newer call wants it stopped. In a batch it runs on until that is true of all.
+        self.is_replaced = False
         self.began = time.monotonic()
         #: Seconds in the task's own process, if it returned.
         self.runtime = 0.0
@@ -243,13 +245,20 @@ class Execution:
             return
         try:
             self._wait_for_doomed_process(error)
-            if self.claim and self.was_stopped_by_worker:
+            if self.claim and (self.was_stopped_by_worker or self._may_be_bystander(error)):
                 self.outcome = Outcome.CUT_SHORT
             else:
                 with self._reporting_from_outside(error):
                     self._celery_hooks["on_failure"](exc_info, *args, **options)
         finally:
             self._note_result()
+
+    def _may_be_bystander(self, error: BaseException) -> bool:
+        """Any call of a batch may have killed the process. The store halves it to find which."""
+        is_shared = self.request.request_dict.get("antflow_batch_size", 1) > 1
+        return bool(
+            isinstance(error, WorkerLostError) and is_shared and self.request.task.acks_late
+        )
 
     def _wait_for_doomed_process(self, error: BaseException) -> None:
         if not pools.is_prefork_job(self._handle):

@@ -124,8 +124,11 @@ class Slots:
         """Terminate these calls, from any thread. Where the pool cannot, they get `permit.lost`."""
         for claim, execution in self._by_claim().items():
             if claim.grant["id"] in call_ids:
-                claim.permit.taken_back = True
-                self._stop(execution, Stop.REPLACED)
+                claim.permit.taken_back = execution.is_replaced = True
+                sharers = list(self._running.get(execution, ()))
+                if all(each.is_replaced for each in sharers):
+                    for each in sharers:
+                        self._stop(each, Stop.REPLACED)
 
     def _take_slot(self, claims: Mapping[Any, Claim | None]) -> list[Execution]:
         pool = self._consumer.pool
