@@ -55,7 +55,8 @@ def apply_step(links: Sequence[Link], value: Any, subject: Subject) -> tuple[Any
     """Run the first link. Returns its value, the links to follow, and whether it has skipped."""
     (step, signature), *rest = links
     with _as_current(_Applying(step, rest, subject)) as applying:
-        result = signature.delay(value)
+        # With an id of its own, the step waits for no batch or debounce, and joins no other call.
+        result = signature.apply_async((value,), task_id=uuid())
     request, value = applying.request, result.result
     if isinstance(value, Done):
         value, request.chain = value.value, chain_after_done(signature.app, request, step)

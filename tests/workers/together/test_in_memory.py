@@ -31,7 +31,11 @@ def test_every_policy_passes_its_arguments_on(request, is_eager, serializer, com
     install(app)
 
     def echo(name, **options):
-        return limited_task(app=app, name=name, shared=False, **options)(lambda x: x)
+        @limited_task(app=app, name=name, shared=False, **options)
+        def task(x):
+            return x
+
+        return task
 
     batched = echo("batched", batch=Batch(2, max_wait=0.1))
     debounced = echo("debounced", debounce=Debounce(0.2, key="all"))

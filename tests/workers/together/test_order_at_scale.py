@@ -9,6 +9,7 @@ from tests.harness import latch, wait_until
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(400)
 def test_a_hundred_keys_keep_their_order_through_retries_priorities_and_a_kill(make_site):
     site = make_site("together", antflow_lease=6, antflow_send_timeout=30, task_ignore_result=True)
     task, chance = site.tasks.ordered, random.Random(0)

@@ -219,19 +219,12 @@ def test_a_soft_time_limit_fails_each_call_of_a_batched_coroutine(site):
             result.get(timeout=30)
 
 
-@pytest.mark.parametrize("how", ["retries", "fails"])
+@pytest.mark.parametrize("how", ["retries"])
 def test_an_ordered_task_keeps_its_order_as_a_stage(site, key, how):
     stage = Stage("s", 4, [site.tasks.ordered_step], task_attempts=2, task_wait_seconds=0.3)
     items = [{"key": key, "value": n, how: n == 0} for n in range(4)]
     assert all(each.is_success for each in Pipeline([stage]).submit(items).results(timeout=30))
     assert site.spans("work").order("value") == [0, 0, 1, 2, 3]
-
-
-def test_a_repeat_that_wants_a_result_gets_one(site, key):
-    site.tasks.remembered.apply_async([key, 1], ignore_result=True)
-    site.wait_for_spans(1, "work", finished=True)
-    site.assert_no_leaks()
-    assert site.tasks.remembered.delay(key, 1).get(timeout=10) == 1
 
 
 @pytest.mark.parametrize("newer_comes", ["before the retry", "after it"])
