@@ -1,9 +1,13 @@
 """The docs' Python examples, as a user's own test module."""
 
-import pytest
+from concurrent.futures import ThreadPoolExecutor
 
-from celery_antflow import control, task_blocked
+import pytest
+from celery import Celery
+
+from celery_antflow import control, limited_task, task_blocked
 from celery_antflow.monitor.cli import antflow as command
+from tests.harness import wait_until
 from tests.harness.pages import REPOSITORY, examples
 from tests.workers.monitor.flowers import CONSOLE
 
@@ -17,9 +21,8 @@ def test_the_commands_page_runs_and_covers_every_subcommand():
     assert all(f"`{name}(" in text for name in control.__all__)
 
 
-@pytest.mark.usefixtures("antflow")
-def test_the_monitoring_page_runs(capsys):
-    names = {}
+def test_the_monitoring_page_runs(antflow, capsys):
+    app, names = Celery(set_as_current=False, fixups=[]), {}
     for example in examples("docs/monitoring.md"):
         # The tests of Flower's pages start it with that line.
         if example.strip() != CONSOLE:
@@ -28,3 +31,10 @@ def test_the_monitoring_page_runs(capsys):
     task_blocked.disconnect(names["on_blocked"])
     assert capsys.readouterr().out == "shop.deploy waits for mutex:m\n"
     assert names["describe"]("a") == "Not waiting or running"
+
+    @limited_task(app=app, shared=False, mutex="deploy-prod")
+    def deploy(): ...
+
+    with ThreadPoolExecutor(1) as thread, antflow.hold("deploy-prod"):
+        thread.submit(deploy.apply, task_id="a")
+        wait_until(lambda: names["describe"]("a") == "Waiting for mutex deploy-prod")
