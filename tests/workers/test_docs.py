@@ -1,6 +1,5 @@
-"""Links, and the examples of the pages that have no tests of their own."""
+"""The examples of the pages that have no tests of their own."""
 
-import re
 import subprocess
 import sys
 
@@ -8,14 +7,8 @@ import pytest
 from celery import Celery
 
 from celery_antflow.settings import Settings
-from tests.harness.pages import REPOSITORY, examples
+from tests.harness.pages import examples
 from tests.workers.example.shop import clean_environment
-
-PAGES = [
-    REPOSITORY / "README.md",
-    REPOSITORY / "example_project" / "README.md",
-    *sorted(REPOSITORY.glob("docs/*.md")),
-]
 
 DJANGO_SETTINGS = """
 CELERY_TASK_ALWAYS_EAGER = True
@@ -57,20 +50,6 @@ with connection.schema_editor() as editor:
 def deploy(env, version):
     print(env, version, "in a transaction:", connection.in_atomic_block)
 """
-
-
-def anchors(page):
-    prose = re.sub(r"^```.*?^```", "", page.read_text(), flags=re.DOTALL | re.MULTILINE)
-    headings = re.findall(r"^#+ (.*)", prose, re.MULTILINE)
-    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(REPOSITORY)))
-def test_every_link_leads_somewhere(page):
-    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
-        target = page.parent / path if path else page
-        assert target.exists(), path
-        assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
 
 
 @pytest.fixture

@@ -1,13 +1,10 @@
 """The docs' Python examples, as a user's own test module."""
 
-from concurrent.futures import ThreadPoolExecutor
-
 import pytest
 from celery import Celery
 
-from celery_antflow import control, limited_task, task_blocked
+from celery_antflow import control, install, limited_task, task_blocked
 from celery_antflow.monitor.cli import antflow as command
-from tests.harness import wait_until
 from tests.harness.pages import REPOSITORY, examples
 from tests.workers.monitor.flowers import CONSOLE
 
@@ -22,7 +19,8 @@ def test_the_commands_page_runs_and_covers_every_subcommand():
 
 
 def test_the_monitoring_page_runs(antflow, capsys):
-    app, names = Celery(set_as_current=False, fixups=[]), {}
+    app, names = Celery(broker="memory://", set_as_current=False, fixups=[]), {}
+    install(app)
     for example in examples("docs/monitoring.md"):
         # The tests of Flower's pages start it with that line.
         if example.strip() != CONSOLE:
@@ -35,6 +33,5 @@ def test_the_monitoring_page_runs(antflow, capsys):
     @limited_task(app=app, shared=False, mutex="deploy-prod")
     def deploy(): ...
 
-    with ThreadPoolExecutor(1) as thread, antflow.hold("deploy-prod"):
-        thread.submit(deploy.apply, task_id="a")
-        wait_until(lambda: names["describe"]("a") == "Waiting for mutex deploy-prod")
+    with antflow.hold("deploy-prod"):
+        assert names["describe"](deploy.delay().id) == "Waiting for mutex deploy-prod"

@@ -154,7 +154,7 @@ def test_the_fairness_page_gives_a_paid_tenant_three_starts_for_each_free_one(ru
         try:
             for count, plan in enumerate(["free"] * 4 + ["paid"] * 4, 1):
                 threads.submit(page.export, plan, plan, Report(plan))
-                wait_until(lambda count=count: control.limits()[0].waiting == count)
+                wait_until(lambda count=count: [it.waiting for it in control.limits()] == [count])
         finally:
             control.resume(limit)
     assert starts[:4].count("paid") == 3
