@@ -38,9 +38,21 @@ def start_shop(make_site, closing):
     return start
 
 
-def test_the_readmes_example_runs(start_shop):
+DEPLOY_WHILE_PROD_IS_TAKEN = """
+from celery_antflow import mutex, status
+from shop import app, deploy
+
+app.conf.antflow_send_timeout = 30  # so that a slow machine does not fall back on the broker
+with mutex("deploy-prod"):
+    print(status(deploy.delay("1.0").id).message)
+    deploy("1.0", env="staging")
+"""
+
+
+def test_the_readmes_example_has_a_mutex_for_each_env(start_shop):
     worker, run = start_shop("README.md")
-    run("import shop; shop.deploy.delay('1.0')")
+    printed = run(DEPLOY_WHILE_PROD_IS_TAKEN)
+    assert printed == "Waiting for mutex deploy-prod\nDeploying 1.0 to staging\n"
     worker.wait_for_log("Deploying 1.0 to prod")
 
 
