@@ -84,6 +84,7 @@ def _resend(app: Celery, call: Record) -> bool:
             return False
         message = _as_new(envelope.unpack(stored, prepare_accept_content(app.conf.accept_content)))
         record, packed = _record(app, call, message)
+        record["resent"] = True
         _forget_results(app, call, message)
         store.call("send", {"call": record}, packed)
     return True

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, TypedDict, cast
 
 from celery_antflow.store.redis import lua
 
@@ -162,6 +162,8 @@ class CallRecord(PlanRecord, total=False):
     #: It is Celery's retry of a call. It has its `ordered` keys at once, ahead of their lines, and
     #: under "latest" or "replace" any newer call supersedes it.
     retry: bool
+    #: It failed and is sent again. Under "latest" or "replace", any call since then supersedes it.
+    resent: bool
     #: For how long a copy of it may still arrive, unless its id comes in `Batch.confirm`.
     copy_window: float
     #: Its sender has tried both the store and the broker, so no confirmation rules out a copy.
@@ -375,8 +377,7 @@ def exchange(
                 grant["message"] = next(attached)
             if "problem" in grant:
                 grant["problem"] = lua.locate(grant["problem"])
-    reply: Reply = fields
-    return reply
+    return cast("Reply", fields)
 
 
 def check_sendable(record: PlanRecord) -> None:

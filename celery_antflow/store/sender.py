@@ -31,6 +31,8 @@ COPY_WINDOW = 24 * 3600
 _MOST_CONNECTIONS = 8
 _SECONDS_BETWEEN_PROBES = 0.5
 _SECONDS_BETWEEN_RESENDS = 0.1
+#: After this many seconds with no try, the store may have been back in between.
+_LONGEST_GAP_IN_AN_OUTAGE = 1.0
 
 _T = TypeVar("_T")
 
@@ -56,6 +58,8 @@ class Sender:
         #: Held from a failure until a probe is answered.
         self._outage = threading.Lock()
         self._closed = threading.Event()
+        #: When the latest series of unanswered tries of ordered calls began, and when it ended.
+        self._failing = (-math.inf, -math.inf)
 
     @property
     def is_available(self) -> bool:
@@ -101,24 +105,39 @@ class Sender:
 
     def attempt(self, ask: Callable[[], _T], patience: float | None = None) -> _T | None:
         """Return what `ask` gets from the store. With no `patience`, None if it is away."""
-        began, has_warned = time.monotonic(), False
+        has_warned = False
         while True:
             with self._turns:
                 if patience is None and not self.is_available:
                     return None
+                began = time.monotonic()
                 try:
-                    return ask()
+                    answer = ask()
                 except StoreUnavailable as error:
                     if patience is None:
                         self._begin_outage(error)
                         return None
                     is_hopeless = not error.transient and patience < math.inf
-                    if is_hopeless or time.monotonic() - began >= patience:
+                    if self._note_failure(began) >= patience or is_hopeless:
                         raise
                     if not has_warned:
                         has_warned = True
                         logger.warning("%s An ordered call waits for it.", error)
+                else:
+                    self._failing = (-math.inf, -math.inf)
+                    return answer
             time.sleep(_SECONDS_BETWEEN_RESENDS)
+
+    def _note_failure(self, began: float) -> float:
+        """Return for how long the store has been failing.
+
+        Patience counts from then, or each of many queued sends would wait for all of it anew.
+        """
+        first, last = self._failing
+        if began - last > _LONGEST_GAP_IN_AN_OUTAGE:
+            first = began
+        self._failing = first, time.monotonic()
+        return time.monotonic() - first
 
     def _send(
         self, arguments: dict[str, Any], entries: Sequence[Entry], patience: float | None

@@ -6,7 +6,7 @@ import uuid
 import pytest
 
 from celery_antflow.store.records import tag
-from tests.store.rig import HOUR, call, calls
+from tests.store.rig import HOUR, call, calls, mutex
 from tests.store.test_merging import send, unique
 
 ERROR = json.dumps({"type": "ValueError", "message": "no"})
@@ -41,6 +41,33 @@ def test_a_call_that_does_not_succeed_frees_its_key(rig, how):
     else:
         rig.store.call("drop", {"tag": tag("task", "a")})
     assert send(rig, remembering("b")) == "b"
+
+
+def test_a_send_that_wants_a_result_does_not_join_a_call_that_stored_none(rig):
+    rig.worker()
+    send(rig, remembering("a", ignores_result=True))
+    rig.finish_all()
+    assert send(rig, remembering("b", ignores_result=True)) == "a"
+    assert send(rig, remembering("c")) == "c"
+    rig.finish_all()
+    assert send(rig, remembering("d")) == "c"
+
+
+@pytest.mark.parametrize("conflict", ["latest", "replace"])
+@pytest.mark.parametrize("newer_comes", ["before the failure", "after it", "never"])
+def test_a_failed_call_runs_again_only_if_it_is_still_the_newest(rig, conflict, newer_comes):
+    worker, key = rig.worker(), mutex("m")
+    worker.enter(call("old", key, conflict=conflict))
+    if newer_comes == "before the failure":
+        worker.enter(call("new", key, conflict=conflict))
+    worker.finish("old", error=ERROR, keep_for=100 * HOUR)
+    if newer_comes == "after it":
+        worker.enter(call("new", key, conflict=conflict))
+    rig.finish_all()
+    rig.advance(50 * HOUR)
+    worker.enter(call("again", key, conflict=conflict, task_id="old", resent=True))
+    rig.assert_ends_clean()
+    assert rig.started == ["old", "again" if newer_comes == "never" else "new"]
 
 
 def test_a_remembered_key_takes_under_300_bytes(redis_rig):

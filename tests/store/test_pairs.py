@@ -128,7 +128,7 @@ def test_evicting_every_key_with_a_ttl_changes_no_result(redis_rig):
     rig.finish_all()
     rig.tidy()
     client = rig.store.client
-    client.delete("none", *(key for key in client.keys() if client.pttl(key) > 0))
+    client.delete("none", *(key for key in client.scan_iter() if client.pttl(key) > 0))
 
     assert worker.enter(call("sixth", rate(5)), once)["entered"] == [True, False]
     assert not worker.running

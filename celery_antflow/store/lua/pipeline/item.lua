@@ -162,7 +162,7 @@ local function record_to_repeat(call)
         id = need.id, family = need.family, size = need.size, cost = need.cost, per = need.per,
         burst = need.burst, min_rate = need.min_rate, per_call = need.per_call,
         place = need.place, carry = need.place, per_group = need.per_group, summed = need.summed,
-        key = need.key,
+        key = need.key, ordered = need.ordered,
       }
     end
   end
@@ -170,7 +170,8 @@ local function record_to_repeat(call)
     name = call.name, task_id = call.task_id, route = call.route, priority = call.priority,
     needs = needs, per_worker = call.per_worker, tags = call.tags, acks_late = call.acks_late,
     timeout = item.timeout, timeout_fate = call.timeout_fate, unplanned = call.unplanned,
-    fair = call.fair, batch = call.batch,
+    fair = call.fair, batch = call.batch, sent = call.sent, sender = call.sender,
+    conflict = call.conflict ~= 'skip' and call.conflict or nil,
     item = {
       step = item.step, stage = item.stage, place = item.place, attempts = item.attempts,
       per_stage = item.per_stage, wait = item.wait, timeout = item.timeout,
@@ -205,6 +206,8 @@ local function try_again(tx, call)
   if item.per_stage then
     again, message = Util.copy(item.entry), Item.get(tx, item, 'entry')
   end
+  -- As with Celery's own retry, the same step goes on with its keys, unless it is superseded.
+  again.retry = again.item.step == item.step or nil
   again.id, again.delay = item.id .. '.' .. tx:next_number(), item.wait
   follow(tx, call, again, message or Call.message(tx, call.id), (item.failures or 0) + 1)
 end

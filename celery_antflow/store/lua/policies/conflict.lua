@@ -58,7 +58,8 @@ function Conflict.skips(tx, call, need, limit)
     local holder = Call.find(tx, Permits.id_in(member))
     -- A chain's next link or a callback is sent just before the call that it follows has left.
     if holder and holder.id == call.after then return false end
-    may_wait = may_wait and holder and not Call.need_of(holder, need.id).key
+    local held = holder and Call.need_of(holder, need.id)
+    may_wait = may_wait and held and not held.key and held.held ~= 'active'
       and holder.state == 'ready' and is_stranded(tx, holder, call)
   end
   if not may_wait then Leaving.drop(tx, call, 'skipped', limit) end
@@ -106,11 +107,11 @@ function Conflict.supersede_older(tx, call_id, limit_id, after)
   end
 end
 
--- Whether another task id has come for the mutex since this retry's first attempt did.
-local function is_overtaken(tx, retry, subject)
+-- Whether another task id has come for the mutex since this call's first attempt did.
+local function is_overtaken(tx, call, subject)
   for _, member in ipairs(Index.range(tx, 'tags', subject, MOST_LOOKED_AT)) do
     local rival = rival_in(tx, member)
-    if rival and rival.task_id ~= retry.task_id then return true end
+    if rival and rival.task_id ~= call.task_id then return true end
   end
 end
 
@@ -121,6 +122,7 @@ function Conflict.enter(tx, call)
     if Conflict.is_mutex(need) then
       local subject = Util.label(cjson.encode({need.id, call.name}), SUBJECT_WIDTH)
       local is_stale = Conflict.newer_than(tx, subject, call)
+        or (call.resent and Memory.get(tx, 'failed:' .. subject) ~= call.task_id)
       if is_stale or (call.retry and is_overtaken(tx, call, subject)) then
         Leaving.drop(tx, call, 'superseded', Limit.of(tx, need))
         return false
@@ -132,9 +134,21 @@ function Conflict.enter(tx, call)
     local number = call.retry and Admission.front_turn(call.rank) or call.rank
     need.key, need.rivalry = true, subject .. number
     Call.tag(tx, call, need.rivalry)
+    Memory.forget(tx, 'failed:' .. subject)
     if call.sent and not call.retry then Conflict.set_newest(tx, subject, call) end
   end
+  call.resent = nil
   return true
+end
+
+-- A failed call may be sent again only while it is still the newest of its rivals.
+function Conflict.on_failure(tx, call, kept_for)
+  for _, need in ipairs(call.needs) do
+    local subject = need.rivalry and need.rivalry:sub(1, SUBJECT_WIDTH)
+    if subject and not is_overtaken(tx, call, subject) then
+      Memory.set(tx, 'failed:' .. subject, call.task_id, kept_for)
+    end
+  end
 end
 
 -- The call is about to ask for its permits. One that was sent with a delay supersedes nobody until

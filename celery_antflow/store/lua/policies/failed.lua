@@ -5,6 +5,7 @@
 local Failed = ...
 local Util = require('base.util')
 local Call = require('core.call')
+local Conflict = require('policies.conflict')
 
 local MOST_CALLS, MOST_BYTES = 10000, 64 * 1024 * 1024
 local MOST_EVICTED = 100
@@ -58,6 +59,7 @@ function Failed.keep(tx, call, leave)
   tx:run('ZADD', 'failed-order', tx.now, task_id)
   tx:run('ZADD', 'failed-expiry', record.expires, task_id)
   Util.add(tx.meta, 'failed_bytes', record.bytes)
+  Conflict.on_failure(tx, call, leave.keep_for)
 end
 
 -- Returns how many it has forgotten, which is at most `count`.

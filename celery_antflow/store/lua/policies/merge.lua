@@ -17,6 +17,22 @@ local Debounce = require('policies.debounce')
 -- Only canvases put more than two calls under one tag.
 local MOST_CANDIDATES = 8
 
+-- Under `period`, the memory has the call's task id, and this after it if it stores no result.
+local NO_RESULT = ' -'
+
+local function remember(tx, call)
+  local merge = call.merge
+  local note = merge.ignores_result and NO_RESULT or ''
+  Memory.set(tx, merge.tag, call.task_id .. note, merge.period)
+end
+
+-- Returns the remembered task id, and whether that call stores a result.
+local function recall(tx, merge)
+  local text = merge.period and Memory.get(tx, merge.tag)
+  if not text or text:sub(-#NO_RESULT) ~= NO_RESULT then return text, true end
+  return text:sub(1, -#NO_RESULT - 1), false
+end
+
 -- Lets later sends join the call.
 function Merge.open(tx, call)
   local merge = call.merge
@@ -28,10 +44,7 @@ end
 
 -- A call that will not succeed frees the key that `period` remembers.
 function Merge.on_failure(tx, call)
-  local merge = call.merge
-  if merge.period and Memory.get(tx, merge.tag) == call.task_id then
-    Memory.forget(tx, merge.tag)
-  end
+  if recall(tx, call.merge) == call.task_id then Memory.forget(tx, call.merge.tag) end
 end
 
 local function is_open(tx, call)
@@ -86,6 +99,7 @@ local function amend(tx, standing, call)
   Call.touch(tx, standing)
   if standing.merge.ignores_result and not call.merge.ignores_result then
     standing.merge.ignores_result, standing.wants_result = nil, true
+    if recall(tx, standing.merge) == standing.task_id then remember(tx, standing) end
   end
   local gives_up = call.timeout and start + call.timeout or Util.NEVER
   if standing.timeout_fate and gives_up > (standing.give_up or 0) then
@@ -106,7 +120,8 @@ local function amend(tx, standing, call)
 end
 
 local function remembered(tx, merge)
-  local task_id = merge.period and Memory.get(tx, merge.tag)
+  local task_id, has_result = recall(tx, merge)
+  if not (has_result or merge.ignores_result) then return nil end
   local parent = task_id and merge.parent and Call.find(tx, merge.parent)
   return not (parent and parent.task_id == task_id) and task_id or nil
 end
@@ -139,9 +154,7 @@ function Merge.admit(tx, call, message, is_from_sender)
     task_id, call_id = join(tx, call, message, is_from_sender)
   end
   if not task_id then
-    if merge.period and not call.retry then
-      Memory.set(tx, merge.tag, call.task_id, merge.period)
-    end
+    if merge.period and not call.retry then remember(tx, call) end
     Arrival.enter(tx, call, message)
   elseif is_from_sender then
     call.joined_to = {task_id = task_id, call_id = call_id}
