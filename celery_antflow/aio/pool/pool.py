@@ -11,7 +11,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from celery.concurrency.base import BasePool
@@ -65,7 +65,7 @@ class AsyncioPool(BasePool):
         self._timers = event_loop.LoopThread("antflow-timers")
         self._async_tasks: set[str] = set()
         #: The jobs that have a slot, and those that wait for one, with what starts each.
-        self._in_slots: set[Job] = set()
+        self._in_slots: dict[Future[None], Job] = {}
         self._waiting: deque[tuple[Job, Callable[[], None]]] = deque()
         self._lock = threading.RLock()
         self._hub: Any = None
@@ -117,7 +117,8 @@ class AsyncioPool(BasePool):
         )
         soft = soft_timeout or self.options.get("soft_timeout")
         hard = timeout or self.options.get("timeout")
-        job.f.add_done_callback(lambda _: self._on_job_end(job))
+        # A callback that held the job would keep its message in memory until a garbage collection.
+        job.f.add_done_callback(self._on_job_end)
         self._waiting.append((job, functools.partial(self._on_job_start, job, soft, hard)))
         self._fill_slots()
         return job
@@ -137,7 +138,7 @@ class AsyncioPool(BasePool):
     def flush(self) -> None:
         """Give up the jobs that have not started. The broker will deliver them again."""
         with self._lock:
-            jobs = [*(job for job, _ in self._waiting), *self._in_slots]
+            jobs = [*(job for job, _ in self._waiting), *self._in_slots.values()]
             self._waiting.clear()
         for job in jobs:
             job.withdraw()
@@ -154,7 +155,7 @@ class AsyncioPool(BasePool):
 
     def on_terminate(self) -> None:
         self.flush()
-        for job in self._in_slots.copy():
+        for job in self._in_slots.copy().values():
             # For this error Celery stores no result, and an `acks_late` call is delivered again.
             job.stop(Reject("The worker is shutting down.", requeue=True))
         self._wait_for_cancelled_coroutines()
@@ -187,7 +188,7 @@ class AsyncioPool(BasePool):
             while self._waiting and len(self._in_slots) < self.limit:
                 job, on_start = self._waiting.popleft()
                 if not job.f.done():
-                    self._in_slots.add(job)
+                    self._in_slots[job.f] = job
                     threads = self._tracers if job.shares_thread else self._functions
                     threads.submit(functools.partial(job.run, on_start))
 
@@ -196,9 +197,9 @@ class AsyncioPool(BasePool):
         if soft or hard:
             self._timers.loop.call_soon_threadsafe(self._set_time_limits, job, soft, hard)
 
-    def _on_job_end(self, job: Job) -> None:
+    def _on_job_end(self, done: Future[None]) -> None:
         with self._lock:
-            self._in_slots.discard(job)
+            self._in_slots.pop(done, None)
         self._fill_slots()
         self._wake_hub()
 
@@ -231,7 +232,7 @@ class AsyncioPool(BasePool):
     def _wait_for_cancelled_coroutines(self) -> None:
         """Wait for as long as they keep ending. Only a blocked loop keeps them from that."""
         left_before, deadline = 0, 0.0
-        while left := sum(job.shares_thread for job in self._in_slots.copy()):
+        while left := sum(job.shares_thread for job in self._in_slots.copy().values()):
             if left != left_before:
                 left_before, deadline = left, time.monotonic() + SECONDS_TO_CLEAN_UP + 1
             elif time.monotonic() > deadline:
