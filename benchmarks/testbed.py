@@ -5,11 +5,9 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import psutil
@@ -19,7 +17,6 @@ from benchmarks.journal import Journal
 from celery_antflow import apps
 from tests.harness import Process, RedisServer, Worker
 from tests.harness.pages import REPOSITORY
-from tests.harness.release import install_release
 
 QUEUE = "celery"
 
@@ -44,8 +41,6 @@ class Testbed:
         self.app = make_app(self.config)
         self.app.conf.result_backend = broker.url if has_backend else None
         self.workers: list[Worker] = []
-        #: A folder with another version of the package, for the workers to run.
-        self.package: Path | None = None
         self._stager = make_app(self.config._replace(broker_url=f"{broker.url[:-1]}1"))
 
     def send(self, task: str, arguments: Iterable[tuple[Any, ...]]) -> None:
@@ -90,18 +85,12 @@ class Testbed:
             if worker.problems() or not worker.alive:
                 raise RuntimeError(f"{worker.name} met an error:\n{worker.log[-5000:]}")
 
-    def steer(self, *arguments: str) -> None:
-        """Run `celery antflow ...` on the version of the package that the workers run."""
-        command, folder = [*_CELERY, "antflow", *arguments], self.broker.directory
-        subprocess.run(command, env=self._env(), cwd=folder, check=True, capture_output=True)
-
     def _env(self) -> dict[str, str]:
         return {
             **os.environ,
             CONFIG_VARIABLE: json.dumps(self.config),
             "C_FORCE_ROOT": "1",
-            "PYTHONPATH": os.pathsep.join(map(str, filter(None, [self.package, REPOSITORY]))),
-            "ANTFLOW_BENCHMARK_RELEASE": str(self.package or ""),
+            "PYTHONPATH": str(REPOSITORY),
         }
 
     def start_worker(self, processes: int) -> Worker:
@@ -131,16 +120,12 @@ def open_testbed(
     processes: int = 4,
     has_own_store: bool = False,
     has_backend: bool = False,
-    is_released: bool = False,
 ) -> Iterator[Testbed]:
     with contextlib.ExitStack() as stack:
         broker = stack.enter_context(RedisServer())
         store = stack.enter_context(RedisServer()) if has_own_store else broker
         bed = Testbed(kind, broker, store, has_backend)
         stack.callback(apps.forget, bed.app)
-        if is_released:
-            bed.package = broker.directory / "release"
-            install_release(bed.package)
         for _ in range(workers):
             stack.enter_context(bed.start_worker(processes))
         # At the default log level a worker does not say that it is ready.

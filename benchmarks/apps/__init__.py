@@ -13,7 +13,7 @@ CONFIG_VARIABLE = "ANTFLOW_BENCHMARK"
 HOLD_SECONDS = 0.02
 
 #: Workers of the "stock" app never import celery_antflow.
-Kind = Literal["stock", "portable", "antflow", "callers", "coroutines"]
+Kind = Literal["stock", "antflow", "callers", "coroutines"]
 
 
 class Config(NamedTuple):

@@ -5,9 +5,9 @@ from __future__ import annotations
 import time
 from typing import Any
 
-from benchmarks.apps import HOLD_SECONDS, Config, portable
+from benchmarks.apps import HOLD_SECONDS, Config
 from benchmarks.journal import Journal
-from celery_antflow import Batch, Semaphore, Snooze, concurrency_limit, limited_task
+from celery_antflow import Batch, Semaphore, Snooze, concurrency_limit, install, limited_task
 
 JOB_SECONDS = 6
 POLL_SECONDS = 3
@@ -15,7 +15,16 @@ API_SECONDS = 0.001
 
 
 def add_tasks(app: Any, config: Config, journal: Journal) -> None:
-    portable.add_tasks(app, config, journal)
+    app.conf.antflow_store_url = config.store_url
+    install(app)
+
+    @limited_task(app=app, name="in_line", shared=False, mutex="line", send_to="broker")
+    def in_line() -> None:
+        journal.note(0)
+
+    @limited_task(app=app, name="roomy", shared=False, concurrency=1000)
+    def roomy() -> None:
+        journal.note(0)
 
     @limited_task(app=app, name="mutex", shared=False, mutex="work")
     def work(number: int) -> None:

@@ -6,8 +6,3 @@ import os
 from benchmarks.apps import CONFIG_VARIABLE, Config, make_app
 
 app = make_app(Config(*json.loads(os.environ[CONFIG_VARIABLE])))
-
-if release := os.environ.get("ANTFLOW_BENCHMARK_RELEASE"):
-    from tests.harness.release import assert_running_release
-
-    assert_running_release(release)

@@ -1,20 +1,21 @@
-"""The CPU time of a Redis that is the store and nothing else, against the last release."""
+"""The CPU time of a Redis that is the store and nothing else."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator
 
-from benchmarks.figures import Effort, Figure, ratios
+from benchmarks.figures import Effort, Figure
 from benchmarks.testbed import Testbed, open_testbed
+from celery_antflow import control
 
 
 def park_and_release(task: str, limit: str, bed: Testbed, count: int) -> None:
-    bed.steer("pause", limit)
+    control.pause(limit, app=bed.app)
     bed.send(task, [()] * count)
     bed.wait_until_queue_is_empty()
     bed.journal.clear()
-    bed.steer("resume", limit)
+    control.resume(limit, app=bed.app)
     bed.journal.wait_for(count)
 
 
@@ -43,20 +44,13 @@ def microseconds_a_call(work: Work, bed: Testbed, count: int) -> float:
 
 def measure(effort: Effort) -> Iterator[Figure]:
     count = effort.calls(1000)
-    with (
-        open_testbed("portable", has_own_store=True) as ours,
-        open_testbed("portable", has_own_store=True, is_released=True) as released,
-    ):
-        for name, work in WORK.items():
-            cost_on = functools.partial(microseconds_a_call, work, count=count)
-            now, before = effort.interleave(
-                {
-                    "ours": functools.partial(cost_on, ours),
-                    "released": functools.partial(cost_on, released),
-                }
-            ).values()
-            label = f"a call that {name}"
-            yield Figure(f"Store CPU: {label}", now, "µs")
-            against = ratios(now, before)
-            yield Figure(f"Against the last release: {label}", against, "times", ("at most", 0.6))
-            yield Figure(f"One core carries: {label}", [1e6 / cost for cost in now], "calls/s")
+    with open_testbed("antflow", has_own_store=True) as bed:
+        costs = effort.interleave(
+            {
+                f"a call that {name}": functools.partial(microseconds_a_call, work, bed, count)
+                for name, work in WORK.items()
+            }
+        )
+    for label, values in costs.items():
+        yield Figure(f"Store CPU: {label}", values, "µs")
+        yield Figure(f"One core carries: {label}", [1e6 / cost for cost in values], "calls/s")
