@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial
+from functools import cache, partial
 
 from celery_antflow.monitor.views import State, state_of
 from celery_antflow.store.overview import Overview, Record
@@ -18,11 +18,12 @@ class CallListing:
         self._overview = overview
         self._state = state
         self._to_skip = offset
+        #: How many of the calls that a process owns stand in a limit's line as well.
+        self._owned_in_line = 0
 
     def everything(self) -> Iterator[Record]:
-        overview = self._overview
         if self._state != "snoozed":
-            yield from self._pick(oldest_first(overview.calls(overview.owned_ids())))
+            yield from self._pick(oldest_first(self._owned()))
         if self._state in (None, "pending"):
             yield from self._unowned()
         if self._state != "running":
@@ -39,6 +40,16 @@ class CallListing:
         yield from self._pick(overview.calls(overview.line_ids(limit_id, urgent=True)))
         yield from self._list(overview.line_length(limit_id), partial(overview.line_ids, limit_id))
 
+    def _owned(self) -> Iterator[Record]:
+        """Yield what processes run or wait for, but leave a direct call to its line's listing."""
+        overview = self._overview
+        urgent_ids = cache(lambda limit_id: set(overview.line_ids(limit_id, urgent=True)))
+        for call in overview.calls(overview.owned_ids()):
+            if call["state"] == "waiting" and call["id"] not in urgent_ids(call["limit"]):
+                self._owned_in_line += 1
+            else:
+                yield call
+
     def _unowned(self) -> Iterator[Record]:
         """Yield the calls in limits' lines, and then those that lack only a worker."""
         overview = self._overview
@@ -53,7 +64,7 @@ class CallListing:
         for route, length in sorted(counts["ready"].items()):
             yield from self._list(length, partial(overview.ready_ids, route))
         # Only a scan of all calls finds the rest, so it is left out if the counts show none.
-        others = counts.get("others")
+        others = counts["others"] + self._owned_in_line
         if others != 0 and others != sum(1 for _ in overview.snoozed_ids()):
             yield from self._pick(oldest_first(overview.calls_without_a_worker(counts["ready"])))
 

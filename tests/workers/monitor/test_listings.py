@@ -5,6 +5,7 @@ import pytest
 from celery_antflow import ConfigurationError, control
 from celery_antflow.limits.needs import Need
 from celery_antflow.monitor.queries import holders_of
+from celery_antflow.store.records import need_record
 from tests.workers.monitor.parking import mutex, semaphore
 
 
@@ -143,3 +144,15 @@ def test_bad_filters_are_refused(app, arguments, complaint):
 def test_a_waiter_is_not_taken_for_a_holder_that_has_just_left(app):
     limit = next(limit for limit in control.limits(app=app) if limit.id == "mutex:z")
     assert task_ids(holders_of(dataclasses.replace(limit, holders=2), 5, app)) == "a"
+
+
+@pytest.mark.parametrize("urgent", [False, True])
+def test_a_process_that_waits_is_listed_once_and_hides_no_other_call(app, gate, urgent):
+    gate.enter("a", mutex("m"), slots=1)
+    gate.enter("b", mutex("n"), batch={"tag": "t", "size": 2, "max_wait": 3_600_000})
+    call = {"id": "w", "task_id": "w", "name": "direct", "hold": True, "urgent": urgent}
+    call["needs"] = [need_record(mutex("m"))]
+    gate.store.call("hold", {"lease": "p", "open": {"id": "p", "ttl": 600_000}, "call": call})
+    listed = [call.task_id or "batch" for call in control.list(app=app)]
+    assert sorted(listed) == ["a", "b", "batch", "w"]
+    assert len(control.list(offset=3, app=app)) == 1
