@@ -67,6 +67,12 @@ def _calls_of(task: str, app: Celery) -> list[Record]:
 
 def _resend_all(app: Celery, calls: list[Record]) -> int:
     app.loader.import_default_modules()
+    for call in calls:
+        if call.get("keeps_order") and call["name"] not in app.tasks:
+            raise ConfigurationError(
+                f"The calls of {call['name']} must keep their order, which takes that task's code. "
+                "Name your app with -A, or import the task. Nothing was sent."
+            )
     count = 0
     for call in calls:
         try:

@@ -57,7 +57,7 @@ def full_name(task: str, app: Celery) -> str:
             known.update(entry.partition(" [")[0] for entry in entries)
     if matches := tasks_called(task, known):
         return matches[0]
-    own = [name for name in known if not name.startswith("celery.")]
+    own = [name for name in known if not name.startswith(("celery.", "celery_antflow."))]
     if not own and "." in task:
         # No project code and no worker: there is nothing to check the name against.
         return task

@@ -17,6 +17,7 @@ from celery_antflow.limits.keys import key_text
 from celery_antflow.limits.merging import Debounce, MergeRule, Unique
 from celery_antflow.limits.needs import Need
 from celery_antflow.tasks.arguments import Arguments, Values
+from celery_antflow.tasks.remembered_results import keep_results_for_their_period
 
 
 class MergeKey:
@@ -24,6 +25,8 @@ class MergeKey:
 
     def __init__(self, rule: MergeRule, arguments: Arguments) -> None:
         self.rule = rule
+        if isinstance(rule, Unique) and rule.remembered_for:
+            keep_results_for_their_period()
         self._option = "unique" if isinstance(rule, Unique) else "debounce"
         self._key: Callable[[Values], str]
         if rule.key is None:

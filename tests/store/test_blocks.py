@@ -105,3 +105,24 @@ def test_an_audit_frees_the_holds_that_a_process_has_forgotten(rig):
     assert [name for name in ("c", "forgotten", "known", "newer") if not rig.record(name)] == [
         "forgotten"
     ]
+
+
+def test_a_seated_call_leaves_its_ordered_key_to_its_own_retry(rig):
+    def ordered(call_id, **fields):
+        record = call(call_id, mutex(), semaphore(1), **fields)
+        record["needs"][0].update(key=True, ordered=True)
+        return record
+
+    worker, process = rig.worker(slots=1), rig.process()
+    process.hold("b0", semaphore(1))
+    worker.enter(ordered("first"), ordered("second", priority=-1))
+    for n in range(2):
+        process.hold(f"b{n + 1}", semaphore(1))
+        process.finish(f"b{n}")
+        rig.settle()
+    assert worker.seats == 1
+    process.finish("b2")
+    rig.settle()
+    worker.enter(ordered("retry", task_id="first", retry=True))
+    rig.assert_ends_clean()
+    assert rig.started[-3:] == ["first", "retry", "second"]

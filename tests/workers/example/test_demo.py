@@ -108,7 +108,7 @@ def test_it_serves_flower_and_the_site_on_loopback_until_it_is_stopped(start_dem
     assert "Limits" in get("Flower")
     assert "Revoked" in get("Flower", "/api/task/revoke/some-id", "POST")
     deploys = get("The site")
-    assert deploys.count("<td>Done</td>") == 30
+    assert deploys.count(">Done</td>") == 30
     assert "deploys.tasks.deploy" in get("Flower", re.search(r"/task/[\w-]+", deploys)[0])
     assert "Finished: 22 succeeded, 2 failed" in get("The site", "/batches/")
     sockets = [each for process in processes for each in process.net_connections()]

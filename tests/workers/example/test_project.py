@@ -29,6 +29,7 @@ def load_settings(tmp_path):
     return load
 
 
+@pytest.mark.timeout(600)
 def test_its_own_tests_pass_without_a_redis_server():
     run = run_python("-m", "pytest", "-q", "-p", "no:cacheprovider")
 

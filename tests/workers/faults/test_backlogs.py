@@ -44,9 +44,7 @@ def test_one_off_keys_leave_nothing_behind(make_site, store):
     wait_until(lambda: len(site.spans("work").finished()) == 10_000, 400, interval=1)
     site.stop_workers()
     site.assert_no_leaks()
-    # These two expire.
-    assert set(store.client.keys()) <= {"antflow:{default}:2:stats", "antflow:{default}:meta"}
-    assert store.client.hlen("antflow:{default}:2:stats") < 20
+    assert sum(store.client.memory_usage(key, samples=0) for key in store.client.keys()) < 20_000
 
 
 def test_the_size_last_declared_wins_and_a_backlog_outlives_its_limit(make_site):

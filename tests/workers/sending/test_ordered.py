@@ -29,7 +29,7 @@ def test_order_holds_through_retries_priorities_queues_and_a_killed_worker(make_
                 "countdown": chance.choice([None, None, 0.2]),
             }
             results.append(task.apply_async([key, value, attempts], **options))
-            values += [value] * attempts
+            values.extend([value] * attempts)
     site.wait_for_spans(1, "work")
     doomed.kill()
     latch().open()

@@ -7,7 +7,7 @@ import pytest
 from celery import chord
 from celery.exceptions import SoftTimeLimitExceeded, TaskRevokedError
 
-from celery_antflow import Pipeline, Stage, aget, control
+from celery_antflow import ConfigurationError, Pipeline, Stage, aget, control
 from tests.harness import get_all, latch, stays, wait_until
 from tests.workers.gate.helpers import final_state
 
@@ -219,7 +219,7 @@ def test_a_soft_time_limit_fails_each_call_of_a_batched_coroutine(site):
             result.get(timeout=30)
 
 
-@pytest.mark.parametrize("how", ["retries"])
+@pytest.mark.parametrize("how", ["retries", "fails"])
 def test_an_ordered_task_keeps_its_order_as_a_stage(site, key, how):
     stage = Stage("s", 4, [site.tasks.ordered_step], task_attempts=2, task_wait_seconds=0.3)
     items = [{"key": key, "value": n, how: n == 0} for n in range(4)]
@@ -248,3 +248,52 @@ def test_a_crash_under_acks_late_fails_only_its_cause(site):
     results = site.tasks.poisonous.delay_many([n] for n in range(4))
     assert [final_state(each) for each in results] == ["FAILURE", "SUCCESS", "SUCCESS", "SUCCESS"]
     site.assert_no_leaks()
+
+
+@pytest.mark.parametrize("name", ["latest", "replacing"])
+def test_a_failed_call_that_goes_again_never_overwrites_a_newer_one(site, key, name):
+    task = getattr(site.tasks, name)
+    failed = kept(task.delay(key, 1, mended="mended"))
+    newer = task.delay(key, 2, wait_for="go")
+    site.wait_for_spans(1, "work", value=2)
+    latch("mended").open()
+    control.retry_failed(failed.id)
+    stays(lambda: not newer.ready(), 1)
+    latch().open()
+    site.assert_no_leaks()
+    assert (final_state(newer), site.spans("work").order("value")) == ("SUCCESS", [1, 2])
+
+
+def test_an_ordered_send_that_waits_for_the_store_holds_up_no_other(make_site, make_redis):
+    store = make_redis()
+    site = make_site("together", antflow_store_url=store.url)
+    site.tasks.ordered.delay("k")
+    store.freeze()
+
+    async def main():
+        ordered = asyncio.ensure_future(site.tasks.ordered.adelay("k"))
+        await asyncio.sleep(0)
+        await site.tasks.total.adelay([1])
+        assert not ordered.done()
+        store.thaw()
+        await ordered
+
+    asyncio.run(main())
+
+
+def test_a_result_lasts_as_long_as_its_key_is_remembered(make_site):
+    site = make_site("together", result_expires=30)
+    site.start_worker()
+    result = site.tasks.remembered.delay("k", 1)
+    assert result.get(timeout=30) == 1
+    wait_until(lambda: site.redis.client.ttl(f"celery-task-meta-{result.id}") > 30)
+
+
+def test_an_ordered_call_is_not_sent_again_without_its_code(site, key):
+    failed = kept(site.tasks.ordered.delay(key, 0, mended="mended"))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delitem(site.app.tasks, site.tasks.ordered.name)
+        with pytest.raises(ConfigurationError, match="-A"):
+            control.retry_failed(failed.id)
+    latch("mended").open()
+    assert stored_value(send_again(site, failed)) == 0

@@ -135,7 +135,10 @@ local function advance_urgently(tx, call)
   end
   if not obstacle then
     if not Seats.start(tx, call) then return end
-    for _, need in ipairs(call.needs) do overtake(tx, call, Limit.of(tx, need)) end
+    for _, need in ipairs(call.needs) do
+      -- A key stays with this call alone, or the head would go before this call's retry.
+      if not need.key then overtake(tx, call, Limit.of(tx, need)) end
+    end
   elseif position then
     Call.move(tx, call, 'waiting', obstacle)
   else

@@ -52,6 +52,9 @@ function Failed.keep(tx, call, leave)
     entered = call.since, failed = now, bytes = #message + #leave.error,
     expires = math.floor(math.min(now + leave.keep_for, 9e12)),
   }
+  for _, need in ipairs(call.needs) do
+    if need.key and Conflict.is_mutex(need) then record.keeps_order = true end
+  end
   if tx:run('HEXISTS', 'failed', task_id) == 1 then Failed.forget(tx, task_id) end
   if message == '' or not make_room(tx, record.bytes) then return end
   tx:run('HSET', 'failed', task_id, cjson.encode(record))
