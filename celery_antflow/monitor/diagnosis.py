@@ -14,6 +14,7 @@ from celery_antflow.apps import is_installed, store_for
 from celery_antflow.errors import AntflowError
 from celery_antflow.monitor import formatting
 from celery_antflow.monitor.broker import connected
+from celery_antflow.monitor.names import is_built_in
 from celery_antflow.monitor.views import LimitStatus
 from celery_antflow.store.health import Health, examine
 from celery_antflow.store.overview import Overview
@@ -51,7 +52,7 @@ def doctor(*, timeout: float = 2, app: Celery | None = None) -> list[Finding]:
 
 def _check_app(app: Celery) -> Iterator[Finding]:
     app.loader.import_default_modules()
-    has_project_code = any(not name.startswith("celery.") for name in app.tasks)
+    has_project_code = not all(map(is_built_in, app.tasks))
     if has_project_code and not is_installed(app):
         yield Finding("problem", f"This app cannot send or run limited calls. {_ADD_INSTALL}.")
 

@@ -12,11 +12,16 @@ from celery_antflow.limits.needs import Kind
 _KEY = re.compile(r"(?<!\\)\[(?:\\.|[^\\\]])*\]", re.DOTALL)
 
 
+def is_built_in(task: str) -> bool:
+    """Tell whether every app has this task, with or without the project's code."""
+    return task.startswith(("celery.", "celery_antflow."))
+
+
 def tasks_called(task: str, names: Collection[str]) -> list[str]:
     """Return the name that is `task` or ends in it, if any. It raises if several do."""
     if task in names:
         return [task]
-    found = sorted(it for it in names if it.endswith(f".{task}") and not it.startswith("celery."))
+    found = sorted(it for it in names if it.endswith(f".{task}") and not is_built_in(it))
     if len(found) > 1:
         raise ConfigurationError(f"{task!r} could be {' or '.join(found)}; give the full name.")
     return found

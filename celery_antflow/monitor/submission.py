@@ -12,7 +12,7 @@ from celery.result import AsyncResult
 
 from celery_antflow.errors import ConfigurationError
 from celery_antflow.monitor.broker import connected
-from celery_antflow.monitor.names import tasks_called
+from celery_antflow.monitor.names import is_built_in, tasks_called
 from celery_antflow.tasks.setup import install_task_support
 
 
@@ -57,7 +57,7 @@ def full_name(task: str, app: Celery) -> str:
             known.update(entry.partition(" [")[0] for entry in entries)
     if matches := tasks_called(task, known):
         return matches[0]
-    own = [name for name in known if not name.startswith(("celery.", "celery_antflow."))]
+    own = [name for name in known if not is_built_in(name)]
     if not own and "." in task:
         # No project code and no worker: there is nothing to check the name against.
         return task

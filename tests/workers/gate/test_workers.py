@@ -52,7 +52,7 @@ def test_concurrency_counts_for_each_group_and_a_mutex_over_all(make_site):
 
 
 def test_namespaces_share_nothing(make_site):
-    site = make_site("gate")
+    site = make_site("gate", antflow_send_to="broker")
     for name in ("one", "two"):
         site.start_worker(pool="threads", queues=name, settings={"antflow_namespace": name})
         site.tasks.locked.apply_async(kwargs={"wait": "go"}, queue=name)
