@@ -44,7 +44,8 @@ def test_one_off_keys_leave_nothing_behind(make_site, store):
     wait_until(lambda: len(site.spans("work").finished()) == 10_000, 400, interval=1)
     site.stop_workers()
     site.assert_no_leaks()
-    assert sum(store.client.memory_usage(key, samples=0) for key in store.client.keys()) < 20_000
+    keys = store.client.keys()
+    assert sum(store.client.memory_usage(key, samples=0) for key in keys) < 20_000
 
 
 def test_the_size_last_declared_wins_and_a_backlog_outlives_its_limit(make_site):

@@ -78,7 +78,7 @@ def test_a_waiter_runs_only_on_a_worker_of_its_queue(make_site):
 def test_calls_that_beat_fires_at_a_busy_mutex_wait_skip_or_keep_the_latest(make_site, closing):
     names = ("locked", "skipping", "latest")
     schedule = {name: {"task": f"tests.apps.gate.{name}", "schedule": 0.2} for name in names}
-    site = make_site("gate", beat_schedule=schedule)
+    site = make_site("gate", beat_schedule=schedule, antflow_send_to="broker")
     worker = site.start_worker(pool="threads")
     hold_mutex(site)
     beat = closing(
