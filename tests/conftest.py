@@ -1,4 +1,5 @@
 import contextlib
+import logging
 import os
 import signal
 
@@ -51,6 +52,14 @@ def _reset_shared_sites():
     yield
     for site in Site.open_sites:
         site.reset()
+
+
+@pytest.fixture(autouse=True)
+def _restore_log_level():
+    """Celery's in-process worker raises it, and later tests' `caplog` would miss their warnings."""
+    level = logging.root.level
+    yield
+    logging.root.setLevel(level)
 
 
 @pytest.fixture

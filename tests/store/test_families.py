@@ -6,6 +6,7 @@ from celery_antflow.limits.needs import Need
 from celery_antflow.monitor.views import LimitStatus
 from celery_antflow.store.families import read_families
 from celery_antflow.store.overview import Overview
+from celery_antflow.store.phrase import Phrase
 from celery_antflow.store.records import need_record
 from tests.store.rig import HOUR, call, calls, mutex, rate, semaphore
 
@@ -121,7 +122,10 @@ def test_pages_neither_skip_nor_repeat_an_idle_bucket(rig):
 def test_search_ignores_case_and_takes_patterns_as_text(rig):
     names = ["Deploy-prod", "deploy", "a*b", "a[b]", "acb"]
     rig.worker().enter(*(call(name, mutex(name)) for name in names))
-    search = Overview(rig.store).search
+
+    def search(text):
+        return Overview(rig.store).search(Phrase(text))
+
     assert ids(search("mutex:deploy")) == ["mutex:deploy", "mutex:Deploy-prod"]
     assert ids(search("a*")) == ["mutex:a*b"]
     assert ids(search("[b]")) == ["mutex:a[b]"]

@@ -44,6 +44,7 @@ def test_one_off_keys_leave_nothing_behind(make_site, store):
     wait_until(lambda: len(site.spans("work").finished()) == 10_000, 400, interval=1)
     site.stop_workers()
     site.assert_no_leaks()
+    # A sender's last few calls are remembered for a while, in case it sends them again.
     keys = store.client.keys()
     assert sum(store.client.memory_usage(key, samples=0) for key in keys) < 20_000
 
