@@ -255,7 +255,8 @@ class Worker(Process):
         if routes is not None:
             self.routes = routes
             batch["subscription"] = protocol.Subscription(routes=routes, **self.subscription)
-        messages = [message_of(record["id"]) for record in batch.get("enter", ())]
+        records = [*batch.get("enter", ()), *batch.get("reclaim", ())]
+        messages = [message_of(record["id"]) for record in records]
         for _ in range(sends):
             reply = protocol.exchange(self.rig.store.run, self.name, self.batch, batch, messages)
         self._note(reply)

@@ -142,3 +142,22 @@ def test_tokens_grow_while_the_clock_stands_or_goes_back_and_after_a_wipe(rig):
     rig.store.client.flushall()
     tokens += tokens_of_one_of_each(rig)
     assert tokens == sorted(set(tokens))
+
+
+@pytest.mark.parametrize("acks_late", [False, True])
+def test_a_worker_that_was_thought_dead_gets_back_the_call_that_it_still_runs(rig, acks_late):
+    record = call("c", semaphore(1), acks_late=acks_late)
+    away, peer = rig.worker(), rig.worker(slots=0)
+    away.enter(record)
+    token = away.running["c"]["token"]
+    away.die()
+    rig.advance(LEASE - 1)
+    peer.exchange(routes=[])
+    rig.advance(1)
+    back = rig.worker(slots=0, routes=[])
+    assert rig.record("c")["state"] != "running"
+
+    for _ in range(2):
+        assert back.exchange(reclaim=[{**record, "token": token}])["reclaimed"] == {"c": token}
+
+    assert "grant" not in back.hold("block", semaphore(1), once=True)

@@ -9,11 +9,13 @@ import sys
 import pytest
 
 from celery_antflow.errors import StoreUpgrading
+from celery_antflow.limits.needs import Need
 from celery_antflow.store.migrations import migrate
 from celery_antflow.store.records import need_record, tag
 from tests.harness.release import install_release
 from tests.store.pipeline.simulation import Simulation, stage
 from tests.store.rig import HOUR, LEASE, call, calls, mutex, rate, semaphore
+from tests.store.test_blocks import seat_a_call
 from tests.store.test_fair import sends
 from tests.store.test_merging import debounced, send, unique
 
@@ -209,3 +211,22 @@ def test_a_backlog_moves_in_short_steps_that_any_process_resumes(rig, as_release
     for _ in range(50):
         worker.finish(*worker.running)
     assert rig.started == [f"c{n}" for n in range(51)]
+
+
+def test_dropped_seated_retried_and_unplaced_calls_go_on(rig, as_released):
+    with as_released():
+        worker, _ = seat_a_call(rig)
+        worker.die()
+        other = rig.worker(slots=0, routes=["elsewhere"])
+        retry = unique("retry", merge={"retry": True})
+        any_group = call("any", Need("task", "t", 1), route="*|q", any_group=True)
+        other.enter(call("revoked", mutex()), retry, any_group, call("resting", delay=HOUR))
+        other.die()
+        rig.store.call("drop", {"tag": tag("task", "revoked")})
+    rig.now += LEASE
+    assert migrate(rig.store.call, BROKER)
+    rig.worker(routes=["q", f"*{BROKER}q"])
+    rig.advance(HOUR)
+    rig.assert_ends_clean()
+    assert {"c", "retry", "any", "resting"} <= set(rig.started)
+    assert rig.fates == {"revoked": "revoked"}

@@ -241,3 +241,18 @@ def test_no_script_does_more_work_for_more_parts(simulate):
     simulation.rig.settle()
     assert simulation.kept_fields() == {"outcome"}
     assert_ends_clean(simulation)
+
+
+def test_an_item_ends_though_a_part_has_lost_its_record(simulate):
+    stages = [stage("split", 1, fan_out=True), stage("read", 2), stage("save", 1, join=True)]
+    simulation = simulate(stages, parts_of=lambda index: 2)
+    store, worker = simulation.store, simulation.rig.worker(slots=1)
+    simulation.submit(1)
+    while not store.client.hlen(store.key("parts")):
+        simulation.rig.settle()
+        simulation.finish(worker, *worker.running)
+    parts = [part.decode() for part in store.client.hkeys(store.key("parts"))]
+    store.client.hdel(store.key("calls"), next(it for it in parts if it not in worker.running))
+    worker.beat()
+    simulation.finish_all()
+    assert [outcome["state"] for outcome in simulation.outcomes()] == ["failed"]

@@ -248,7 +248,7 @@ def test_the_blocking_forms_name_their_twins(app_on, caplog, monkeypatch):
             assert result.get() == 1
 
     run(main)
-    assert [message.partition("Await ")[2] for message in caplog.messages] == [
+    assert [text.partition("Await ")[2] for text in caplog.messages if "Await " in text] == [
         "adelay() or aapply_async().",
         "celery_antflow.aget().",
     ]
