@@ -21,6 +21,9 @@ def app(shared_redis):
     """An app with no project code and no worker, in a namespace of its own."""
     with Celery(broker=shared_redis.url, fixups=[], set_as_current=False) as app:
         app.conf.antflow_namespace = uuid.uuid4().hex
+        # Importing pytest-celery shares its tasks with every app in the process.
+        for name in [name for name in app.tasks if name.startswith("pytest_celery.")]:
+            app.tasks.unregister(name)
         yield app
         apps.forget(app)
 
