@@ -33,7 +33,7 @@ def test_a_batch_that_an_operators_size_no_longer_fits_is_split(rig):
     worker.enter(call("holder", semaphore(4, cost=4)), *members(4, semaphore(4), summed=True))
     rig.override("semaphore:s", size=2)
     worker.finish("holder")
-    rig.advance(HOUR)
+    rig.settle()
     assert worker.batches == [["c0", "c1"]]
     rig.finish_all()
     assert worker.batches == [["c0", "c1"], ["c2", "c3"]]

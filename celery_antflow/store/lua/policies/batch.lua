@@ -157,6 +157,8 @@ end
 
 local function gather_again(tx, member)
   Call.detach(tx, member)
+  -- It has waited for company once already.
+  member.batch.max_wait = 0
   Admission.advance(tx, member)
 end
 
