@@ -10,7 +10,10 @@ LEASE = 2
 
 @pytest.fixture(scope="module", params=["prefork", "threads", "gevent", "solo", "asyncio"])
 def site(request):
-    with Site("gate", antflow_lease=LEASE, worker_prefetch_multiplier=1) as site:
+    # A solo worker that starts a call from the store still has a read of the broker under way,
+    # which can prefetch one message. That message then waits for the call.
+    sending = {"antflow_send_to": "broker"} if request.param == "solo" else {}
+    with Site("gate", antflow_lease=LEASE, worker_prefetch_multiplier=1, **sending) as site:
         site.pool = request.param
         site.start_workers(2, pool=site.pool, concurrency=1 if site.pool == "solo" else 3)
         yield site
