@@ -56,6 +56,8 @@ def measure(effort: Effort) -> Iterator[Figure]:
         open_testbed("stock", workers=1, processes=1) as lone,
         open_docket("--concurrency", "4", workers=2) as docket,
     ):
+        # Until then the sender does not know its tasks, and would use the broker.
+        ours.app.finalize()
         stock.store.client.rpush(TOKENS, "token")
         outcomes = effort.interleave(
             {OURS: functools.partial(run, ours, "mutex")}
