@@ -2,6 +2,7 @@
 
 from celery_antflow.store.records import tag
 from tests.store.rig import HOUR, LEASE, Worker, call, semaphore
+from tests.store.test_blocks import overtake_until_seated
 
 
 class BatchWorker(Worker):
@@ -63,11 +64,7 @@ def seat_a_batch(rig):
     worker, process = BatchWorker(rig), rig.process()
     process.hold("b0", semaphore(1))
     worker.enter(*members(2, semaphore(1), size=2))
-    for n in range(2):
-        process.hold(f"b{n + 1}", semaphore(1))
-        process.finish(f"b{n}")
-        rig.settle()
-    assert worker.seats == 1
+    overtake_until_seated(worker, process, semaphore(1))
     process.finish("b2")
     return worker
 

@@ -75,15 +75,20 @@ def test_a_seated_call_is_not_lost_with_its_worker(rig):
     assert list(rig.worker().running) == ["c"]
 
 
+def overtake_until_seated(worker, process, limit):
+    """The block `b0` has the limit. Two more pass the waiting call, and `b2` is left holding it."""
+    for n in range(2):
+        process.hold(f"b{n + 1}", limit)
+        process.finish(f"b{n}")
+        worker.rig.settle()
+    assert worker.seats == 1
+
+
 def seat_a_call(rig):
     worker, process = rig.worker(), rig.process()
     process.hold("b0", mutex())
     worker.enter(call("c", mutex()))
-    for n in range(2):
-        process.hold(f"b{n + 1}", mutex())
-        process.finish(f"b{n}")
-        rig.settle()
-    assert worker.seats == 1
+    overtake_until_seated(worker, process, mutex())
     return worker, process
 
 
@@ -116,11 +121,7 @@ def test_a_seated_call_leaves_its_ordered_key_to_its_own_retry(rig):
     worker, process = rig.worker(slots=1), rig.process()
     process.hold("b0", semaphore(1))
     worker.enter(ordered("first"), ordered("second", priority=-1))
-    for n in range(2):
-        process.hold(f"b{n + 1}", semaphore(1))
-        process.finish(f"b{n}")
-        rig.settle()
-    assert worker.seats == 1
+    overtake_until_seated(worker, process, semaphore(1))
     process.finish("b2")
     rig.settle()
     worker.enter(ordered("retry", task_id="first", retry=True))
