@@ -46,14 +46,14 @@ def client() -> OpenAI:
 def upload(job: Job, api: Api) -> None:
     if job.input_file_id:
         return
-    content = b"".join(_unanswered(job))
+    content = b"".join(_unanswered(job, _answers(job)))
     with api() as openai:
         job.input_file_id = openai.files.create(file=("input.jsonl", content), purpose="batch").id
     job.save()
 
 
-def _unanswered(job: Job) -> list[bytes]:
-    answered = {json.loads(line)["custom_id"] for line in _answers(job)}
+def _unanswered(job: Job, answers: list[bytes]) -> list[bytes]:
+    answered = {json.loads(line)["custom_id"] for line in answers}
     requests = _lines(job.path("input"))
     return [line for line in requests if json.loads(line)["custom_id"] not in answered]
 
@@ -148,13 +148,15 @@ def download(job: Job, api: Api) -> str:
     if job.output_file_id:
         with api() as openai:
             _save(job.answers_path, openai.files.content(job.output_file_id).content)
-        _save(job.path("output"), b"".join(_answers(job)))
+    answers = _answers(job)
+    if job.output_file_id:
+        _save(job.path("output"), b"".join(answers))
     if job.error_file_id:
         with api() as openai:
             _save(job.path("errors"), openai.files.content(job.error_file_id).content)
     else:
         job.path("errors").unlink(missing_ok=True)  # those of an earlier batch
-    job.answered, job.unanswered = len(_answers(job)), len(_unanswered(job))
+    job.answered, job.unanswered = len(answers), len(_unanswered(job, answers))
     job.save()
     return str(job.folder)
 
