@@ -1,4 +1,4 @@
-"""Sends calls for coroutines. One thread does it, so calls go in the order of sending."""
+"""Sends calls for coroutines. One thread sends all of a task's calls, so they keep their order."""
 
 from __future__ import annotations
 
