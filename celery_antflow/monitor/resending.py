@@ -92,7 +92,7 @@ def _resend(app: Celery, call: Record) -> bool:
         record, packed = _record(app, call, message)
         record["resent"] = True
         _forget_results(app, call, message)
-        store.call("send", {"call": record}, packed)
+        store.call("send", {"calls": [record]}, packed)
     return True
 
 

@@ -83,12 +83,13 @@ class Sender:
         task_ids: list[str | None] = []
         outcome = functools.cache(outcome)
         for call, entry in zip(calls, entries, strict=True):
-            joined = (reply["joined"] or {}).get(call["id"], {})
+            joined = reply.get(call["id"], {})
             while joined and "call_id" in joined:
                 if (has_succeeded := outcome(joined["task_id"])) is None:
                     break
                 ended = {"ended": joined["call_id"], "ended_failed": not has_succeeded}
-                joined = self._send({"call": call, **ended}, [entry], patience)
+                again = self._send({"calls": [call], **ended}, [entry], patience)
+                joined = again and again[call["id"]]
             task_ids.append(None if joined is None else joined.get("task_id", call["task_id"]))
         return task_ids
 
@@ -152,10 +153,9 @@ class Sender:
             # With `memory://`, Lua's JSON writes an empty table as `[]`.
             return self._call("send", arguments, [entry.message for entry in entries]) or {}
 
-        reply = self.attempt(ask, patience)
+        joined = self.attempt(ask, patience)
         # A try that timed out may still be on its way, and the store must go on recognising it.
-        if reply is not None and tries == 1:
-            joined = reply.get("joined", {entries[0].call["id"]: reply} if reply else {})
+        if joined is not None and tries == 1:
             calls = [entry.call for entry in entries]
             debounced = {
                 call["id"] for call in calls if "merge" in call and "wait" in call["merge"]
@@ -166,7 +166,7 @@ class Sender:
                     "confirm_debounced": list(debounced.intersection(joined)),
                 }
             )
-        return reply
+        return joined
 
     def _call(self, script: str, arguments: Mapping[str, Any], messages: Sequence[bytes]) -> Any:
         try:

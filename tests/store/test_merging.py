@@ -27,9 +27,9 @@ def retry_of(task_id, rule, **fields):
 
 def send(rig, record, message=None, **fields):
     """Return the task id that the sender gets."""
-    arguments = {"call": {**record, "copy_window": 24 * HOUR}, **fields}
+    arguments = {"calls": [{**record, "copy_window": 24 * HOUR}], **fields}
     reply = rig.store.call("send", arguments, message or message_of(record["id"]))
-    return reply.get("task_id", record["task_id"]) if reply else record["task_id"]
+    return (reply[record["id"]] if reply else record)["task_id"]
 
 
 def message(rig, call_id):
@@ -208,7 +208,7 @@ def test_debounced_sends_take_constant_room_and_wake_nobody(redis_rig):
         for n in numbers:
             rig.now += 1
             record = debounced(f"s{n:04}", merge={"sent": f"{n:016}", "sender": "x"})
-            send(rig, record, confirm_debounced=f"s{n - 1:04}")
+            send(rig, record, confirm_debounced=[f"s{n - 1:04}"])
         keys = rig.store.client.keys()
         return len(keys), sum(len(rig.store.client.dump(key)) for key in keys)
 
@@ -254,7 +254,7 @@ def test_skip_and_latest_apply_with_no_worker_up(rig):
 
 def test_a_confirmed_send_leaves_no_tombstone(rig):
     rig.worker()
-    send(rig, call("a")), send(rig, call("b"), confirm="a")
+    send(rig, call("a")), send(rig, call("b"), confirm=["a"])
     rig.finish_all()
     assert rig.store.client.zrange(rig.store.key("tombstones"), 0, -1) == [b"b"]
 

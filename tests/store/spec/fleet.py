@@ -108,12 +108,13 @@ class Fleet:
         """Send a call straight to the store. With `times` above 1, replies are lost."""
         self.log(f"send {call}")
         self.oracle.sent(call)
-        arguments = {"call": {**call_record(call), "copy_window": MEMORY}}
+        arguments = {"calls": [{**call_record(call), "copy_window": MEMORY}]}
         for _ in range(times):
             reply = self.rig.store.call("send", arguments, message_of(call.id))
         if reply:
-            self.log(f"  it joins {reply['task_id']}")
-            self.oracle.joined(call, reply["task_id"])
+            task_id = reply[call.id]["task_id"]
+            self.log(f"  it joins {task_id}")
+            self.oracle.joined(call, task_id)
         else:
             self.oracle.stood_alone(call, self.has_seats)
         self.read_inboxes()
