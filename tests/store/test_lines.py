@@ -167,6 +167,31 @@ def test_a_per_worker_semaphore_spreads_heavy_calls_and_lets_light_ones_flow(rig
     assert len(rig.started) == 5
 
 
+def test_calls_keep_their_turns_whatever_they_cost_on_a_worker(rig):
+    worker, shared = rig.worker(slots=0), semaphore(1)
+    for n, cost in enumerate([1, 1, 2, 3]):
+        worker.enter(call(f"c{n}", shared, semaphore(3, "gpu", per_worker=True, cost=cost)))
+    rig.advance(1000)
+    worker.slots = 1
+    worker.exchange()
+    rig.assert_ends_clean()
+    assert rig.started == ["c0", "c1", "c2", "c3"]
+
+
+def test_calls_too_heavy_for_an_operators_size_on_a_worker_hold_up_no_light_one(rig):
+    worker, shared = rig.worker(slots=0), semaphore(1)
+    heavy, light = (semaphore(2, "gpu", per_worker=True, cost=cost) for cost in (2, 1))
+    worker.enter(*calls(3, shared, heavy), call("light", shared, light))
+    rig.override("semaphore:gpu", size=1)
+    worker.slots = 1
+    worker.exchange()
+    rig.advance(1000)
+    assert rig.started == ["light"]
+    rig.override("semaphore:gpu", reset=True)
+    rig.assert_ends_clean()
+    assert rig.started == ["light", "c0", "c1", "c2"]
+
+
 def test_any_text_names_its_own_limit(rig):
     names = [
         "",

@@ -13,9 +13,10 @@ local Call = require('core.call')
 local Limit = require('core.limit')
 local Repair = require('core.repair')
 local News = require('workers.news')
+local Ready = require('workers.ready')
 local Routes = require('workers.routes')
 
-local NONE, add = Util.NONE, Util.add
+local add = Util.add
 local LANE_WIDTH, ORDER_WIDTH = 8, 20
 -- More urgent than any call's own priority.
 local FIRST = -999
@@ -44,9 +45,7 @@ end
 
 function Line.lane_of(tx, call, need)
   if need.ordered or need.place then return Line.FIRM end
-  local name = call.route and Routes.lane(tx, call.route) or ''
-  -- With their costs, since an operator's size can hold up heavy calls alone.
-  for _, own in ipairs(call.per_worker or NONE) do name = name .. '\n' .. own.id .. own.cost end
+  local name = (call.route and Routes.lane(tx, call.route) or '') .. (Ready.lane_of(tx, call) or '')
   if not need.per then return tx:label(name) end
   -- A rate's units spoil while they are reserved, so calls that lack other things may use them.
   local is_later = false

@@ -76,10 +76,10 @@ end
 local function skip_if_blocked(tx, call, lease)
   local limit_id, oversize = full_limit(tx, call, lease)
   if oversize and not call.oversize then
-    -- It moves to a lane of its own cost, so that calls that fit go on.
-    Call.detach(tx, call)
+    -- It moves to the lanes of its own cost, so that calls that fit go on.
+    Admission.step_back(tx, call)
     call.oversize = oversize
-    Call.move(tx, call, 'ready')
+    Admission.advance(tx, call)
   elseif limit_id then
     Skips.add(tx, lease, call, limit_id)
   end
