@@ -68,6 +68,9 @@ def as_released(rig, old_scripts, monkeypatch):
     def run(script, arguments, *payloads):
         if script == "fill_run":  # there, the first payload is the message of the run's callback
             payloads = (b"", *payloads)
+        if script == "send":  # there, only a call that is sent alone can join another
+            (alone,) = arguments["calls"]
+            arguments = {"call": alone}
         values = [rig.now, json.dumps(in_format_1(arguments)), *payloads]
         return scripts[script](keys=[f"{root}meta"], args=values)
 
