@@ -8,6 +8,7 @@ import pytest
 
 from celery_antflow.store.overview import Overview
 from tests.store.rig import HOUR, call, calls, mutex, rate, semaphore
+from tests.store.test_merging import send
 
 #: Where the calls wait.
 LINES = {
@@ -286,3 +287,19 @@ def test_a_purge_drops_all_who_wait_and_nobody_who_comes_later(rig):
     rig.assert_ends_clean()
     assert rig.started[1:] == [late["id"]]
     assert len(rig.fates) == 99
+
+
+@pytest.mark.parametrize(("size", "stranded"), [(1, 1), (3, 1), (3, 2)])
+def test_turns_in_opposite_order_at_two_limits_hold_nobody_up(rig, size, stranded):
+    """A call that no worker takes is first at the semaphore, and one that could run is first at the
+    rate. They must not take each other's reservations back for ever."""
+    needs = semaphore(size), rate(60, burst=size)
+    worker = rig.worker(slots=1)
+    for record in sends("small", stranded, *needs, route="nobody"):
+        send(rig, record)
+    worker.enter(*sends("paid", 12, *needs, weight=3))
+
+    for _ in range(12):
+        rig.finish_all()
+        rig.advance(HOUR // 60 + 1000)
+    assert len(rig.started) == 12

@@ -191,11 +191,15 @@ function Admission.step_back(tx, call, lost)
   end
 end
 
+-- The call goes back to the line of `lost`, and keeps what it has at earlier limits. If it asked
+-- for those again, it could take them from the very call that has taken `lost`, and so on for ever.
 local function take_back(tx, call, lost)
-  Admission.step_back(tx, call, lost)
+  Call.detach(tx, call)
+  Permits.set(tx, call, lost, nil)
   local is_later = false
   for _, need in ipairs(call.needs) do
-    if is_later and not need.held then Permits.release(tx, call, need) end
+    local is_capacity = Permits.is_reserved(need) and not need.key
+    if is_later and (is_capacity or not need.held) then Permits.release(tx, call, need) end
     is_later = is_later or need == lost
   end
   Admission.advance(tx, call)
