@@ -130,7 +130,7 @@ def intercept(request: Any, callbacks: Mapping[str, Callable[..., None]]) -> dic
 
 def stop_intercepting(request: Any, names: Iterable[str]) -> None:
     for name in names:
-        delattr(request, name)
+        vars(request).pop(name, None)
 
 
 def error_in(einfo: Any) -> BaseException:

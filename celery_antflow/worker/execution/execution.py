@@ -194,7 +194,8 @@ class Execution:
 
     def dismantle(self) -> None:
         """Break the reference cycles, so that the message is freed at once."""
-        stop_intercepting(self.request, self._celery_hooks)
+        # `BatchJob` intercepts `terminate`.
+        stop_intercepting(self.request, [*self._celery_hooks, "terminate"])
         if self.claim:
             divert_acks(self.request)
         self._handle = None
