@@ -63,7 +63,7 @@ end
 function Timer.settle_in(tx, limit, delay)
   -- A shorter delay would be lost in rounding, and the timer would spin.
   local due = tx.now + (delay > 0 and math.max(delay, 0.01) or 0)
-  if due >= (limit.due or Util.NEVER) and (limit.due or Util.NEVER) > tx.now then return end
+  if due == Util.NEVER or (limit.due and limit.due > tx.now and limit.due <= due) then return end
   limit.due = math.ceil(due)
   Limit.touch(tx, limit)
   schedule(tx, 'settle:' .. limit.id, due)
