@@ -80,16 +80,14 @@ end
 
 local function raise_priority(tx, call, priority)
   local is_in_line = call.state == 'waiting' or call.state == 'ready'
-  if is_in_line and not call.seat then
-    Admission.step_back(tx, call)
-    for _, need in ipairs(call.needs) do
-      if not need.held then Permits.end_turn(tx, call, need) end
-    end
-    call.priority, call.turn = priority, nil
-    Admission.advance(tx, call)
-  elseif not is_in_line then
-    call.priority = priority
+  if is_in_line and call.seat then return end
+  if is_in_line then Admission.step_back(tx, call) end
+  for _, need in ipairs(call.needs) do
+    -- A fair turn is listed under its priority, so it ends even where the call keeps a key.
+    if need.arrived or not need.held then Permits.end_turn(tx, call, need) end
   end
+  call.priority, call.turn = priority, nil
+  if is_in_line then Admission.advance(tx, call) end
 end
 
 -- The send is to be no worse off than alone: the call takes the later expiry, the more urgent
