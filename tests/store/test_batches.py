@@ -1,5 +1,7 @@
 """A batch that is dropped, resized, seated or damaged before it starts loses none of its calls."""
 
+import pytest
+
 from celery_antflow.store.records import tag
 from tests.store.rig import HOUR, LEASE, Worker, call, semaphore
 from tests.store.test_blocks import overtake_until_seated
@@ -21,7 +23,7 @@ class BatchWorker(Worker):
 def member(call_id, limit, *, size=4, summed=False):
     record = call(call_id, limit, batch={"tag": "t", "size": size, "max_wait": HOUR})
     if summed:
-        record["needs"][0]["summed"] = True
+        record["per_worker" if limit.per_worker else "needs"][0]["summed"] = True
     return record
 
 
@@ -36,6 +38,17 @@ def test_a_batch_that_an_operators_size_no_longer_fits_is_split(rig):
     worker.finish("holder")
     rig.settle()
     assert worker.batches == [["c0", "c1"]]
+    rig.finish_all()
+    assert worker.batches == [["c0", "c1"], ["c2", "c3"]]
+
+
+@pytest.mark.parametrize("name", ["semaphore:s", "semaphore:s@worker"])
+def test_a_batch_that_a_workers_own_size_no_longer_fits_is_split(rig, name):
+    worker = BatchWorker(rig, slots=0)
+    worker.enter(*members(4, semaphore(4, per_worker=True), summed=True))
+    rig.override(name, size=2)
+    worker.slots = 1
+    worker.exchange()
     rig.finish_all()
     assert worker.batches == [["c0", "c1"], ["c2", "c3"]]
 

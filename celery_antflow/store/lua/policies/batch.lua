@@ -155,16 +155,17 @@ function Batch.drop(tx, batch, fate, limit)
   Leaving.remove(tx, batch)
 end
 
-local function gather_again(tx, member)
+local function gather_again(tx, member, size)
   Call.detach(tx, member)
   -- It has waited for company once already.
-  member.batch.max_wait = 0
+  member.batch.max_wait, member.batch.size = 0, size or member.batch.size
   Admission.advance(tx, member)
 end
 
 -- The members gather anew: the batch has outgrown a limit, or has not reached its worker.
-function Batch.dissolve(tx, batch)
-  finish(tx, batch, gather_again)
+-- With a `size`, their new batches are no larger.
+function Batch.dissolve(tx, batch, size)
+  finish(tx, batch, gather_again, size)
   Leaving.remove(tx, batch)
 end
 

@@ -101,6 +101,7 @@ function Plan.bind(tx, call, lease)
       needs[#needs + 1] = {
         id = need.id .. '@' .. lease.node, family = need.family or need.id, size = need.size,
         cost = need.cost, per_call = need.per_call, unnumbered = need.unnumbered, bound = true,
+        summed = need.summed,
       }
       Limit.declare(tx, needs[#needs])
     end

@@ -47,7 +47,7 @@ function Claims.grant(tx, call)
 end
 
 -- The id of the first of the call's per-worker limits that has no room on this worker, and the
--- call's cost there if that is more than an operator's size.
+-- call's need there if that costs more than an operator's size.
 local function full_limit(tx, call, lease)
   for _, need in ipairs(call.per_worker) do
     if tx.paced[need.id] then
@@ -68,17 +68,20 @@ local function full_limit(tx, call, lease)
       limit.wanted_by[lease.id] = true
       if not (misfit or is_behind) then limit.first_wanted = member end
       Limit.touch(tx, limit)
-      return need.id, misfit and need.cost
+      return need.id, misfit and need
     end
   end
 end
 
 local function skip_if_blocked(tx, call, lease)
   local limit_id, oversize = full_limit(tx, call, lease)
-  if oversize and not call.oversize then
+  if oversize and oversize.summed and (call.members or 0) > 1 then
+    -- Gathering knows nothing of one worker's own size, and might make the same batch again.
+    Batch.dissolve(tx, call, math.ceil(call.members / 2))
+  elseif oversize and not call.oversize then
     -- It moves to the lanes of its own cost, so that calls that fit go on.
     Admission.step_back(tx, call)
-    call.oversize = oversize
+    call.oversize = oversize.cost
     Admission.advance(tx, call)
   elseif limit_id then
     Skips.add(tx, lease, call, limit_id)
