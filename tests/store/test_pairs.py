@@ -23,6 +23,16 @@ def test_an_older_call_on_a_busy_queue_never_runs_after_a_newer_one(rig):
     assert rig.started == ["1", "2"]
 
 
+def test_a_rejected_call_runs_again_only_until_a_newer_one_waits(rig):
+    worker = rig.worker()
+    worker.enter(latest("1"))
+    worker.finish("1", how="reject")
+    worker.enter(latest("2"))
+    worker.finish("1", how="reject")
+    rig.assert_ends_clean()
+    assert (rig.started, rig.fates) == (["1", "1", "2"], {"1": "superseded"})
+
+
 def test_a_newer_call_supersedes_one_whose_queue_has_no_worker(rig):
     rig.worker().enter(latest("1", route="nobody"), latest("2"))
     assert (rig.started, rig.fates) == (["2"], {"1": "superseded"})

@@ -215,7 +215,9 @@ function Leaving.leave(tx, call, leave)
     return Leaving.requeue(tx, call, not (leave.per_worker and call.fair))
   end
   call.again = true
-  if how == 'reject' then return Leaving.requeue(tx, call, false) end
+  if how == 'reject' then
+    return Conflict.gives_way(tx, call) or Leaving.requeue(tx, call, false)
+  end
   count_delivery(call)
   if leave.delay then sleep(tx, call, leave.delay) else Leaving.requeue(tx, call, true) end
 end

@@ -141,6 +141,17 @@ function Conflict.enter(tx, call)
   return true
 end
 
+-- A call that is rejected goes to the back of its line, where it would run after a newer rival. So
+-- this drops it if it has one, and returns true.
+function Conflict.gives_way(tx, call)
+  for _, need in ipairs(call.needs) do
+    if need.rivalry and is_overtaken(tx, call, need.rivalry:sub(1, SUBJECT_WIDTH)) then
+      Leaving.drop(tx, call, 'superseded', Limit.of(tx, need))
+      return true
+    end
+  end
+end
+
 -- A failed call may be sent again only while it is still the newest of its rivals.
 function Conflict.on_failure(tx, call, kept_for)
   for _, need in ipairs(call.needs) do
