@@ -12,7 +12,13 @@ from tests.store.spec.worlds import FEATURES, draw_world
 
 #: The seeds after the first twenty have many features, and between them make every pair meet twice.
 QUICK = [*range(20), 34, 38, 44, 61, 65, 93, 99, 110, 130, 182, 243]
-SEEDS = sorted({*QUICK, *range(int(os.environ.get("ANTFLOW_TEST_SEEDS", "0")))})
+#: These reach what few histories do.
+RARE = [
+    2124,  # a call whose units were lent gives way to a more urgent one
+    2320,  # a joining send raises the priority of a call that has a key and a fair turn
+    2696,  # a line is found stuck while its timer is overdue
+]
+SEEDS = sorted({*QUICK, *RARE, *range(int(os.environ.get("ANTFLOW_TEST_SEEDS", "0")))})
 
 
 @pytest.fixture(scope="module")

@@ -62,6 +62,12 @@ local function paused_need(tx, call)
   end
 end
 
+-- What is lent cannot be taken back, so the call itself gives way to a waiter that is ahead of it.
+local function must_give_way(tx, call, need, limit)
+  local first = need.held == 'lent' and Line.first_in(tx, limit, need.lane)
+  return first and first < Line.order_at(call, need)
+end
+
 -- The first need that keeps the call from starting right now, and its position.
 function Admission.obstacle(tx, call)
   for position, need in ipairs(call.needs) do
@@ -71,9 +77,7 @@ function Admission.obstacle(tx, call)
       if Limit.delay(tx, limit, not is_promised and limit.promised, need.cost) > 0 then
         return need, position
       end
-      -- What is lent cannot be taken back, so such a call gives way here to a more urgent one.
-      local first = need.held == 'lent' and Line.first_in(tx, limit, need.lane)
-      if first and first < Line.order_at(call, need) then return need, position end
+      if must_give_way(tx, call, need, limit) then return need, position end
       local rival = limit.urgent and not is_promised and Line.urgent_head(tx, limit)
       if rival and Line.is_before(rival, call) then return need, position end
     end
@@ -321,7 +325,8 @@ end
 -- now taken its units so often that it needs a seat.
 function Admission.pass_over(tx, call, obstacle)
   local limit = Limit.of(tx, obstacle)
-  local was_robbed = obstacle.held == 'lent' or (obstacle.held == 'reserved' and limit.overtaken)
+  local was_robbed = (obstacle.held == 'lent' and not must_give_way(tx, call, obstacle, limit))
+    or (obstacle.held == 'reserved' and limit.overtaken)
   if was_robbed and obstacle.cost <= Limit.rule(tx, limit).largest then add(call, 'passed', 1) end
   call.turn = call.turn and Admission.front_turn(call.turn)
   Admission.step_back(tx, call, obstacle)
