@@ -217,7 +217,10 @@ class Worker(rigs.Worker):
         return single | self._members
 
     def view(self):
-        return WorkerView(self.name, self.name, tuple(self.routes), self.free_slots, self.seats)
+        idle = [other for other in self.fleet.workers if other is not self and other.free_slots]
+        elsewhere = frozenset(queue for other in idle for queue in other.routes)
+        queues = tuple(self.routes)
+        return WorkerView(self.name, self.name, queues, self.free_slots, self.seats, elsewhere)
 
     def receive(self, *calls, sends=1):
         """Enter calls that have come through the broker."""

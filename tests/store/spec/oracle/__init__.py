@@ -23,6 +23,8 @@ class WorkerView:
     queues: tuple
     free_slots: int
     seats: int = 0
+    #: The queues for which another worker has a free slot.
+    idle_elsewhere: frozenset = frozenset()
 
     @property
     def had_seats(self):
@@ -83,7 +85,7 @@ class Oracle:
     def purged(self, limit):
         for account in self.ledger.waiting():
             if any(need.id == limit for need in account.call.needs):
-                account.fates.add("purged")
+                self._may_be_dropped(account, "purged")
                 self.ledger.thinned.add(account.call.batch_key)
 
     def paused(self, family, is_paused):
@@ -193,7 +195,7 @@ class Oracle:
         if account.doomed_at < NEVER:
             account.permits = {}
         elif account.call.conflict == "replace" and self._is_replaced(account):
-            self._may_be_replaced(account)
+            self._may_be_dropped(account, "superseded")
         if how == "reject" and account.call.conflict == "skip":
             account.fates.add("skipped")
         if how in ("snooze", "reject"):
@@ -288,10 +290,10 @@ class Oracle:
         if account.call.conflict == "skip" and account.call.mutexes & other.call.mutexes:
             account.fates.add("skipped")
         if account.call.conflict == "replace" and other.call.supersedes(account.call):
-            self._may_be_replaced(account)
+            self._may_be_dropped(account, "superseded")
 
-    def _may_be_replaced(self, account):
-        account.fates.add("superseded")
+    def _may_be_dropped(self, account, fate):
+        account.fates.add(fate)
         if account.permits and not account.runner:
             account.permits, account.may_hold, account.is_vague = {}, True, True
 

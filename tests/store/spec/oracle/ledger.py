@@ -41,7 +41,7 @@ class Account:
     permits: dict = field(default_factory=dict)
     #: Its process is dead, and the permits are its own only until this time.
     lapses_at: float = NEVER
-    #: A newer call may have replaced it, so it may have its permits or not.
+    #: It may have been replaced or purged, so it may have its permits or not.
     may_hold: bool = False
     starts: int = 0
     #: None once the store has had reason to lose count.

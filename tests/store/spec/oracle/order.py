@@ -109,16 +109,14 @@ def _exceeds_share(ledger, waiter, starter):
 
 def _hogs_worker(waiter, starter, worker):
     """Whether one queue has had the worker too often in a row, while another had a ready call."""
-    if (
-        waiter.call.needs
-        or waiter.call.batch
-        or starter.call.batch
-        or waiter.call.queue not in worker.queues
-    ):
+    if waiter.call.needs or waiter.call.batch or waiter.call.queue not in worker.queues:
         return False
     if starter.call.queue == waiter.call.queue:
         for queue in worker.queues:
             del waiter.passed_by[worker.name, queue]
+        return False
+    # A batch is one start for all its calls. An idle worker may have been woken for the waiter.
+    if starter.call.batch or waiter.call.queue in worker.idle_elsewhere:
         return False
     waiter.passed_by[worker.name, starter.call.queue] += 1
     return waiter.passed_by[worker.name, starter.call.queue] > SLACK
