@@ -85,7 +85,9 @@ class Oracle:
     def purged(self, limit):
         for account in self.ledger.waiting():
             if any(need.id == limit for need in account.call.needs):
-                self._may_be_dropped(account, "purged")
+                account.fates.add("purged")
+                if account.due <= self.ledger.now:
+                    self._may_be_dropped(account, "purged")
                 self.ledger.thinned.add(account.call.batch_key)
 
     def paused(self, family, is_paused):
@@ -117,10 +119,11 @@ class Oracle:
             self._tokens[mutex] = token
         for account in accounts:
             order.note_start(ledger, account, worker, token)
+        limits.take_permits(ledger, holder, worker.node if worker else process, grant)
+        for account in accounts:
             account.deadline, account.is_back, account.may_hold = NEVER, False, False
             account.starts += 1
             account.fates &= {"superseded"}
-        limits.take_permits(ledger, holder, worker.node if worker else process, grant)
         if holder.call.conflict in ("latest", "replace"):
             self._newest.append(holder.call)
         if not worker and not holder.permits:

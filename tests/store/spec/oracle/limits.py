@@ -16,7 +16,10 @@ def take_permits(ledger, account, node, grant):
             continue
         use, size = ledger.use(need, node) + need.cost, ledger.size(need)
         rule = "rate" if need.per else "limit"
-        require(use <= size + ROUNDING, rule, f"{account.id} took {limit} to {use:g} of {size}")
+        # It may have had these units since before an operator made the limit smaller.
+        is_kept = account.may_hold and not need.per and need.family in ledger.resized
+        evidence = f"{account.id} took {limit} to {use:g} of {size}"
+        require(is_kept or use <= size + ROUNDING, rule, evidence)
         if need.per:
             ledger.charge(need)
             continue
