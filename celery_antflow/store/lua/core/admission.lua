@@ -328,7 +328,7 @@ function Admission.pass_over(tx, call, obstacle)
   local was_robbed = (obstacle.held == 'lent' and not must_give_way(tx, call, obstacle, limit))
     or (obstacle.held == 'reserved' and limit.overtaken)
   if was_robbed and obstacle.cost <= Limit.rule(tx, limit).largest then add(call, 'passed', 1) end
-  call.turn = call.turn and Admission.front_turn(call.turn)
+  call.turn = call.turn and Admission.front_turn(call.rank)
   Admission.step_back(tx, call, obstacle)
   if obstacle.key and not obstacle.held then
     -- Running code has its key for now. No other call may get that first.
