@@ -49,7 +49,15 @@ def play_faulty(tmp_path_factory):
                 text = text.replace(ours, theirs)
             return store.client.evalsha(hashes[script], 1, f"{root}meta", rig.now, text, *payloads)
 
-        store.run, store.key = run, lambda name: f"{root}1:{name}"
+        def run_in_its_shape(script, arguments, *payloads):
+            if script != "send":
+                return run(script, arguments, *payloads)
+            # Its script takes one call, and answers for that alone.
+            (call,) = arguments["calls"]
+            joined = json.loads(run(script, {"call": call}, *payloads))
+            return json.dumps(joined and {call["id"]: joined})
+
+        store.run, store.key = run_in_its_shape, lambda name: f"{root}1:{name}"
 
     with RedisServer() as server:
         hashes = {name: server.client.script_load(source) for name, source in sources.items()}
