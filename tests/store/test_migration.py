@@ -2,9 +2,6 @@
 
 import contextlib
 import itertools
-import json
-import subprocess
-import sys
 
 import pytest
 
@@ -12,45 +9,19 @@ from celery_antflow.errors import StoreUpgrading
 from celery_antflow.limits.needs import Need
 from celery_antflow.store.migrations import migrate
 from celery_antflow.store.records import need_record, tag
-from tests.harness.release import install_release
+from tests.store import format_1
 from tests.store.pipeline.simulation import Simulation, stage
 from tests.store.rig import HOUR, LEASE, call, calls, mutex, rate, semaphore
 from tests.store.test_blocks import seat_a_call
 from tests.store.test_fair import sends
 from tests.store.test_merging import debounced, send, unique
 
-OLD_NAMES = {
-    "acks_late": "late",
-    "timeout": "patience",
-    "timeout_fate": "impatient",
-    "copy_window": "unacked",
-}
 BROKER = "~0a|"
-
-
-def in_format_1(value):
-    if isinstance(value, list | tuple):
-        return [in_format_1(each) for each in value]
-    if not isinstance(value, dict):
-        return value
-    record = {OLD_NAMES.get(name, name): in_format_1(each) for name, each in value.items()}
-    if record.get("place") is True:
-        record["keep"] = record.pop("place")
-    if record.get("key") is True:
-        del record["key"]
-        record.update({"merge_key": True} if record.pop("ordered", False) else {})
-    return record
 
 
 @pytest.fixture(scope="module")
 def old_scripts(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("release")
-    install_release(folder)
-    program = (
-        "import json; from celery_antflow.store.redis.lua import script, script_names; "
-        "print(json.dumps({name: script(name).source.decode() for name in script_names()}))"
-    )
-    return json.loads(subprocess.check_output([sys.executable, "-c", program], cwd=folder))
+    return format_1.script_sources(tmp_path_factory.mktemp("release"))
 
 
 @pytest.fixture
@@ -61,25 +32,13 @@ def rig(redis_rig):
 @pytest.fixture
 def as_released(rig, old_scripts, monkeypatch):
     """Within `with as_released():`, the rig runs the released Lua. Its processes then stop."""
-    store = rig.store
-    root = store.key("").removesuffix("2:")
-    scripts = {name: store.client.register_script(text) for name, text in old_scripts.items()}
-
-    def run(script, arguments, *payloads):
-        if script == "fill_run":  # there, the first payload is the message of the run's callback
-            payloads = (b"", *payloads)
-        if script == "send":  # there, only a call that is sent alone can join another
-            (alone,) = arguments["calls"]
-            arguments = {"call": alone}
-        values = [rig.now, json.dumps(in_format_1(arguments)), *payloads]
-        return scripts[script](keys=[f"{root}meta"], args=values)
+    methods = format_1.store_methods(rig, old_scripts)
 
     @contextlib.contextmanager
     def released():
         with monkeypatch.context() as patch:
-            patch.setattr(store, "run", run)
-            patch.setattr(store, "try_quickly", run)
-            patch.setattr(store, "key", lambda name: f"{root}1:{name}")
+            for name, method in methods.items():
+                patch.setattr(rig.store, name, method)
             yield
             for process in list(rig.processes):
                 process.close()

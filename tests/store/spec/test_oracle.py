@@ -1,6 +1,5 @@
 """The specification can fail: it finds the known faults of an earlier store, from git history."""
 
-import json
 import subprocess
 import sys
 
@@ -8,59 +7,24 @@ import pytest
 
 from tests.harness import RedisServer
 from tests.harness.pages import REPOSITORY
+from tests.store import format_1
 from tests.store.spec.playing import play
 from tests.store.spec.worlds import CROWDED, FEATURES, draw_world
 
 pytestmark = pytest.mark.slow
 
-FAULTY_COMMIT = "21fe3cd"
-ITS_NAMES = {
-    '"timeout":': '"patience":',
-    '"timeout_fate":': '"impatient":',
-    '"acks_late":': '"late":',
-    '"copy_window":': '"unacked":',
-    '"place":true': '"keep":true',
-    '"ordered":': '"merge_key":',
-}
 CROWD_OF_KEYS, CROWD_OF_SLOTS = [0], [2 * CROWDED]
 ANY = [seed for seed in range(300) if seed % CROWDED]
 
 
 @pytest.fixture(scope="module")
 def play_faulty(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("faulty")
-    archive = subprocess.check_output(
-        ["git", "archive", FAULTY_COMMIT, "celery_antflow"], cwd=REPOSITORY
-    )
-    subprocess.run(["tar", "x"], input=archive, cwd=folder, check=True)
-    program = (
-        "import json; from celery_antflow.store.redis.lua import script, script_names; "
-        "print(json.dumps({name: script(name).source.decode() for name in script_names()}))"
-    )
-    sources = json.loads(subprocess.check_output([sys.executable, "-c", program], cwd=folder))
+    sources = format_1.script_sources(tmp_path_factory.mktemp("faulty"))
 
     def use_faulty_lua(rig):
-        store = rig.store
-        root = f"antflow:{{{store.settings.namespace}}}:"
-
-        def run(script, arguments, *payloads):
-            text = json.dumps(arguments, separators=(",", ":"))
-            for ours, theirs in ITS_NAMES.items():
-                text = text.replace(ours, theirs)
-            return store.client.evalsha(hashes[script], 1, f"{root}meta", rig.now, text, *payloads)
-
-        def run_in_its_shape(script, arguments, *payloads):
-            if script != "send":
-                return run(script, arguments, *payloads)
-            # Its script takes one call, and answers for that alone.
-            (call,) = arguments["calls"]
-            joined = json.loads(run(script, {"call": call}, *payloads))
-            return json.dumps(joined and {call["id"]: joined})
-
-        store.run, store.key = run_in_its_shape, lambda name: f"{root}1:{name}"
+        vars(rig.store).update(format_1.store_methods(rig, sources))
 
     with RedisServer() as server:
-        hashes = {name: server.client.script_load(source) for name, source in sources.items()}
         yield lambda world: play(server.url, world, use_faulty_lua)
 
 
